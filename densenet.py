@@ -46,16 +46,14 @@ class DenseBlock(nn.Module):
                 self.standard_dropouts[j - 1] = dropout
 
     def forward(self, x: Tensor) -> Tensor:
-        sources = [x]  # X_0
+        sources = x  # [X_0]
         steps = zip(self.pre_dropouts, self.layers, self.standard_dropouts, strict=True)
         for pre_dropout, layer, standard_dropout in steps:  # j = 1..n
-            x = torch.cat(sources, dim=1)  # [X_0, ..., X_j-1]
-            x = pre_dropout(x)  # Θ_i,j ⊙ X_i, for each i
-            x = layer(x)  # L_j
+            x = pre_dropout(sources)  # [Θ_0,j ⊙ X_0, ..., Θ_j-1,j ⊙ X_j-1]
+            x = layer(x)  # L_j, of shape (N, k, H, W)
             x = standard_dropout(x)  # Θ_j ⊙
-            sources.append(x)  # X_j, of shape (N, k, H, W)
-        x = torch.cat(sources, dim=1)  # (N, inputs + n k, H, W)
-        return self.output_dropout(x)  # consumer n + 1
+            sources = torch.cat([sources, x], dim=1)  # [X_0, ..., X_j]
+        return self.output_dropout(sources)  # consumer n + 1, of shape (N, inputs + n k, H, W)
 
 
 class DenseNet(nn.Module):
