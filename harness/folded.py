@@ -13,7 +13,7 @@ from densenet import DenseNet
 from dropout import SourceDropout
 
 NHWC = torch.channels_last
-MIN_WORK = 65_536  # pixels per batch x layers per block; below, folding's many small steps lose
+MIN_WORK = 131_072  # pixels per batch x layers per block; below, folding's many small steps lose
 
 
 def folding_pays(model: nn.Module, batch_pixels: int) -> bool:
