@@ -69,7 +69,7 @@ def sixteen_bit(suffix):
         (COLOUR, mixed),
         (COLOUR, rotated),
         (COLOUR, lambda image, path: png(image.convert("RGBA"), path)),
-        (COLOUR, lambda image, path: png(image.quantize(256), path)),
+        (COLOUR, lambda image, path: png(image.quantize(256, Image.Quantize.MEDIANCUT), path)),
         (COLOUR, lambda image, path: image.convert("CMYK").save(f"{path}.tiff")),
         (GREY, png),
         (GREY, lambda image, path: png(image.convert("RGB"), path)),
