@@ -18,6 +18,18 @@ def dense_layer(inputs: int, k: int, bottleneck: bool) -> nn.Sequential:
     return nn.Sequential(*composite(inputs, k, 3))
 
 
+def mask_before(j: int, widths: list[int], scheme: Scheme | None) -> nn.Module:
+    if scheme and scheme.location == "pre":
+        return consumer_dropout(j, widths, scheme)
+    return nn.Identity()
+
+
+def mask_after(k: int, scheme: Scheme | None) -> nn.Module:
+    if scheme and scheme.location == "standard":
+        return SourceDropout([k], [scheme.min_survival], scheme.granularity)
+    return nn.Identity()
+
+
 class DenseBlock(nn.Module):
     """n layers L_j, each of which reads all earlier sources X_i and adds k channels.
 
@@ -30,20 +42,15 @@ class DenseBlock(nn.Module):
 
     def __init__(self, inputs: int, n: int, k: int, bottleneck: bool, scheme: Scheme | None):
         super().__init__()
-        self.layers = nn.ModuleList(dense_layer(inputs + i * k, k, bottleneck) for i in range(n))
-        # A place that the scheme leaves without a mask keeps its identity.
-        self.pre_dropouts = nn.ModuleList(nn.Identity() for _ in range(n))
-        self.standard_dropouts = nn.ModuleList(nn.Identity() for _ in range(n))
-        self.output_dropout: nn.Module = nn.Identity()
-        if scheme and scheme.location == "pre":
-            widths = [inputs] + [k] * n  # of sources 0..n
-            for j in range(1, n + 1):
-                self.pre_dropouts[j - 1] = consumer_dropout(j, widths, scheme)
-            self.output_dropout = consumer_dropout(n + 1, widths, scheme)
-        if scheme and scheme.location == "standard":
-            for j in range(1, n + 1):
-                dropout = SourceDropout([k], [scheme.min_survival], scheme.granularity)
-                self.standard_dropouts[j - 1] = dropout
+        widths = [inputs] + [k] * n  # of sources 0..n
+        self.layers = nn.ModuleList()
+        self.pre_dropouts = nn.ModuleList()
+        self.standard_dropouts = nn.ModuleList()
+        for j in range(1, n + 1):
+            self.layers.append(dense_layer(sum(widths[:j]), k, bottleneck))
+            self.pre_dropouts.append(mask_before(j, widths, scheme))
+            self.standard_dropouts.append(mask_after(k, scheme))
+        self.output_dropout = mask_before(n + 1, widths, scheme)
 
     def forward(self, x: Tensor) -> Tensor:
         sources = x  # [X_0]
@@ -74,17 +81,17 @@ class DenseNet(nn.Module):
         super().__init__()
         if isinstance(dropout, str):
             check_choice("dropout", dropout, ARMS)
-            dropout = ARMS[dropout]
+        scheme = ARMS[dropout] if isinstance(dropout, str) else dropout
         n = layers_per_block(depth, bottleneck)
         k = growth_rate
         width = 2 * k if bottleneck else 16
         self.stem = nn.Conv2d(in_channels, width, 3, padding=1, bias=False)
         self.blocks = nn.ModuleList()
         self.exits = nn.ModuleList()  # what follows each block; checkpoints use this name
-        for block in range(3):
-            self.blocks.append(DenseBlock(width, n, k, bottleneck, dropout))
+        for number in 1, 2, 3:
+            self.blocks.append(DenseBlock(width, n, k, bottleneck, scheme))
             width += n * k
-            if block < 2:
+            if number < 3:
                 narrow = width // 2 if bottleneck else width
                 transition = nn.Sequential(*composite(width, narrow, 1), nn.AvgPool2d(2))
                 self.exits.append(transition)

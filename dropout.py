@@ -1,12 +1,13 @@
-"""Dropout masks: where they sit and what one draw covers. Below, how to add them to a network.
+"""Dropout masks: where they sit and what one draw covers.
 
-schedules.py defines sources, consumers and survival.
+schedules.py defines sources, consumers and survival. The method ends with `consumer_dropout`.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -64,7 +65,7 @@ def draw_mask(x: Tensor, survival: Tensor, source: Tensor, granularity: str) -> 
         draws = torch.rand(shape, dtype=torch.float32, device=x.device)
     if granularity == "layer":
         draws = draws[:, source]  # the channels of source i all use draw i
-    survival = survival.float().view(-1, *one_pixel)  # (C, 1, 1)
+    survival = survival.view(-1, *one_pixel)  # (C, 1, 1)
     return (draws < survival) / survival
 
 
@@ -74,8 +75,8 @@ class SourceDropout(nn.Module):
     Every call and every sample gets new draws. Evaluation is the identity.
     """
 
-    survival: Tensor  # of each channel
     source: Tensor  # of each channel
+    survival_bits: Tensor  # of each channel, held as integers so that `.bfloat16()` cannot round it
 
     def __init__(
         self, widths: Sequence[int], survival: Sequence[float], granularity: str = "channel"
@@ -89,8 +90,13 @@ class SourceDropout(nn.Module):
         self.granularity = granularity
         self.lowest, self.highest = min(survival), max(survival)
         source = torch.repeat_interleave(torch.tensor(widths))  # widths 2, 3 give 0, 0, 1, 1, 1
+        per_channel = torch.tensor(survival, dtype=torch.float32)[source]
         self.register_buffer("source", source, persistent=False)
-        self.register_buffer("survival", torch.tensor(survival).float()[source], persistent=False)
+        self.register_buffer("survival_bits", per_channel.view(torch.int32), persistent=False)
+
+    @property
+    def survival(self) -> Tensor:
+        return self.survival_bits.view(torch.float32)
 
     def mask(self, x: Tensor) -> Tensor:
         return draw_mask(x, self.survival, self.source, self.granularity)
@@ -112,8 +118,8 @@ def consumer_dropout(j: int, widths: Sequence[int], scheme: Scheme) -> SourceDro
     return SourceDropout(widths[:j], survival, scheme.granularity)
 
 
-# ---- The method on someone else's network. The masks are attached by hooks, so the network's
-# ---- state_dict and its evaluation stay as they were.
+# ---- The method ends here: read densenet.py next. The rest puts the masks on someone else's
+# ---- network. It uses hooks, so the network's state_dict and its evaluation stay as they were.
 
 
 def add_specialized_dropout(model: nn.Module, min_survival: float = 0.5) -> nn.Module:
@@ -129,14 +135,11 @@ def add_specialized_dropout(model: nn.Module, min_survival: float = 0.5) -> nn.M
     for block in blocks:
         layers: list = list(block.children())
         widths = [layers[0].conv1.in_channels] + [layer.conv2.out_channels for layer in layers]
-        device = layers[0].conv1.weight.device
         for j, layer in enumerate(layers, start=1):
-            dropout = consumer_dropout(j, widths, scheme)
-            layer.norm1.pre_dropout = dropout.to(device).train(block.training)
-            layer.norm1.register_forward_pre_hook(_mask_axis_1)
+            _attach(layer, "norm1", consumer_dropout(j, widths, scheme), _mask_axis_1)
         # The block would run a child of its own as a layer, so its last layer holds this mask.
         dropout = consumer_dropout(len(layers) + 1, widths, scheme)
-        layers[-1].block_dropout = dropout.to(device).train(block.training)
+        layers[-1].block_dropout = dropout.to(layers[-1].conv1.weight.device).train(block.training)
         block.register_forward_hook(_mask_block_output)
     return model
 
@@ -173,11 +176,34 @@ def add_pre_dropout(
     shapes = {site: calls[site][0] for site in calls if site in sites}  # in the order of the calls
     survivals = by_input_size([shape[1:].numel() for shape in shapes.values()], min_survival)
     for site, survival in zip(shapes, survivals, strict=True):
-        layer, axis = layers[site], axes[site]
-        dropout = SourceDropout([shapes[site][axis]], [survival])
-        layer.pre_dropout = dropout.to(example_input.device).train(layer.training)
-        layer.register_forward_pre_hook(_mask_axis_1 if axis == 1 else _mask_last_axis)
+        dropout = SourceDropout([shapes[site][axes[site]]], [survival])
+        hook = _mask_axis_1 if axes[site] == 1 else _mask_last_axis
+        # The innermost module around the site that is called, as a ModuleList is not.
+        around = max((name for name in calls if site.startswith(f"{name}.")), key=len, default="")
+        _attach(layers[around], site.removeprefix(f"{around}."), dropout, hook)
     return model
+
+
+def _attach(around: nn.Module, site: str, dropout: SourceDropout, hook: Callable) -> None:
+    """Mask the input of a layer now, and see to it again whenever the module around it runs."""
+    _keep_mask(site, dropout, hook, around, ())
+    around.register_forward_pre_hook(partial(_keep_mask, site, dropout, hook))
+
+
+def _keep_mask(
+    site: str, dropout: SourceDropout, hook: Callable, around: nn.Module, args: tuple
+) -> None:
+    """Fine-tuning often freezes a BatchNorm or replaces it, and neither may end its mask."""
+    layer = around.get_submodule(site)
+    for part in layer.modules():  # the layer, or the one that it now wraps
+        if hook in part._forward_pre_hooks.values():
+            part.get_submodule("pre_dropout").training = around.training
+            return
+    if isinstance(layer, nn.Sequential):
+        raise ValueError(f"{site!r} became a Sequential: add the masks after replacing it")
+    device = next(around.parameters(), dropout.source).device
+    layer.pre_dropout = dropout.to(device).train(around.training)
+    layer.register_forward_pre_hook(hook)
 
 
 def _check_has_no_masks(model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import sys
 
 import pytest
 import timm
@@ -8,6 +9,7 @@ import torchvision
 from conftest import assert_rate
 from torch import nn
 
+import dropout
 from densenet import DenseNet
 from dropout import ARMS, Scheme, SourceDropout, add_pre_dropout, add_specialized_dropout
 from harness import models, peer
@@ -164,3 +166,105 @@ def test_adding_it_twice_is_refused():
     assert torch.equal(model(X), model(X)), "a model in evaluation mode stays in it"
     with pytest.raises(ValueError, match="already"):
         add_pre_dropout(model, ["0"], X)
+
+
+def masks_drawn(model, monkeypatch):
+    calls, draw = [], dropout.draw_mask
+    with monkeypatch.context() as patch:
+        patch.setattr(dropout, "draw_mask", lambda *args: calls.append(1) or draw(*args))
+        model(X)
+    return len(calls)
+
+
+def set_batchnorms(model, training=False):
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.train(training)
+    return model
+
+
+def small_densenet(**options):
+    return add_specialized_dropout(torchvision.models.DenseNet(4, (2, 2), 8, **options))
+
+
+def masked_batchnorms():
+    model = torchvision.models.resnet18()
+    sites = [name for name, _ in model.named_modules() if name.endswith("0.bn1")]
+    return add_pre_dropout(model, [*sites, "bn1", "fc"], X)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        set_batchnorms,
+        nn.SyncBatchNorm.convert_sync_batchnorm,
+        timm.layers.convert_sync_batchnorm,
+        timm.layers.freeze_batch_norm_2d,
+    ],
+)
+@pytest.mark.parametrize(
+    "make",
+    [
+        small_densenet,
+        lambda: small_densenet(memory_efficient=True),
+        lambda: add_specialized_dropout(timm.models.DenseNet(4, (2, 2))),
+        masked_batchnorms,
+    ],
+)
+def test_every_mask_outlives_the_usual_steps_of_fine_tuning(monkeypatch, make, step):
+    model = step(make())
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model, model:
+        assert masks_drawn(twin, monkeypatch) == 6
+    assert masks_drawn(model.eval(), monkeypatch) == 0
+    assert masks_drawn(set_batchnorms(model, training=True), monkeypatch) == 0
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model: torch.export.export(model, (X,)).module(),
+        lambda model: torch.compile(model, backend="eager"),
+    ],
+    ids=["export", "compile"],
+)
+def test_an_exported_or_compiled_network_draws_the_same_masks(convert, replaced):
+    model = small_densenet()
+    if replaced:
+        timm.layers.freeze_batch_norm_2d(model)
+    twin, logits = copy.deepcopy(model), []
+    converted = convert(model)
+    for network in twin, converted, converted, model:
+        torch.manual_seed(1)
+        logits.append(network(X))
+    torch.testing.assert_close(logits[1:], logits[:1] * 3)
+    assert not torch.allclose(converted(X), logits[0])
+
+
+def test_the_masks_go_on_under_distributed_data_parallel(monkeypatch, tmp_path):
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        frozen = timm.layers.freeze_batch_norm_2d(small_densenet())
+        model = nn.parallel.DistributedDataParallel(frozen)
+        for _ in range(2):
+            model(X).sum().backward()
+        assert masks_drawn(model, monkeypatch) == 6
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_wrapped_layer_keeps_one_mask_and_one_that_cannot_be_kept_is_an_error(monkeypatch):
+    model = masked_batchnorms()
+    model.fc = nn.Sequential(model.fc, nn.Tanh())
+    assert masks_drawn(model, monkeypatch) == 6
+    model.fc = nn.Sequential(nn.Linear(512, 2))
+    with pytest.raises(ValueError, match="'fc' became a Sequential"):
+        model(X)
+
+
+def test_a_frozen_stage_loses_its_own_masks_only(monkeypatch):
+    model = masked_batchnorms()
+    model.layer1.eval()
+    assert masks_drawn(model, monkeypatch) == 5

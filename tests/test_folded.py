@@ -9,7 +9,6 @@ from torch.profiler import profile
 from densenet import DenseNet
 from dropout import ARMS, GRANULARITIES, Scheme
 from harness.folded import folded_forward, folding_pays
-from schedules import SCHEDULES
 
 schemes = st.one_of(
     st.none(),
@@ -17,7 +16,7 @@ schemes = st.one_of(
     st.builds(
         Scheme,
         granularity=st.sampled_from(["channel", "layer"]),
-        schedule=st.sampled_from(list(SCHEDULES)),
+        schedule=st.sampled_from(["uniform", "v1", "v2", "v3"]),
         min_survival=st.floats(0.1, 1),
     ),
 )

@@ -51,7 +51,7 @@ class Value(NamedTuple):
         return seen[self.j][:, self.i, self.channel, self.pixel]
 
 
-def blocks(location="pre", granularities=GRANULARITIES, schedules=tuple(SCHEDULES)):
+def blocks(location="pre", granularities=GRANULARITIES, schedules=("uniform", "v1", "v2", "v3")):
     choices = st.sampled_from(granularities), st.sampled_from(schedules), st.floats(0.1, 0.9)
     return st.builds(Block, st.integers(2, 6), st.builds(Scheme, st.just(location), *choices))
 
@@ -168,6 +168,14 @@ def test_bf16_features_get_fp32_draws(granularity):
     masked = SourceDropout([1], [0.998], granularity)(torch.ones(N, 1, dtype=torch.bfloat16))
     assert masked.dtype == torch.bfloat16
     assert abs((masked == 0).sum() - 60) < 6 * math.sqrt(60)  # Poisson, six deviations
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_casting_a_model_leaves_its_survivals_as_they_were(dtype):
+    dropout = SourceDropout([1], [0.999]).to(dtype)
+    assert torch.equal(dropout.survival, torch.tensor([0.999]))
+    dropped = (dropout(torch.ones(4 * N, 1, dtype=dtype)) == 0).sum()
+    assert abs(dropped - 120) < 6 * math.sqrt(120)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from schedules import SCHEDULES, by_input_size, uniform, v1, v2, v3
+from schedules import by_input_size, uniform, v1, v2, v3
 
+PAPERS = uniform, v1, v2, v3
 lowest = st.floats(0.01, 0.99)
 blocks = given(n=st.integers(1, 60), q=lowest)
 
@@ -16,7 +17,7 @@ def connections(n):
 
 @blocks
 def test_every_survival_lies_between_the_minimum_and_one(n, q):
-    for schedule in SCHEDULES.values():
+    for schedule in PAPERS:
         assert all(q - 1e-12 <= schedule(i, j, n, q) <= 1 for i, j in connections(n))
 
 
@@ -53,7 +54,7 @@ def test_v3_falls_by_one_fixed_step_per_unit_of_distance(n, q):
 
 
 def test_the_lowest_survival_is_a_half_by_default():
-    for schedule in SCHEDULES.values():
+    for schedule in PAPERS:
         assert min(schedule(i, j, 16) for i, j in connections(16)) == 0.5
 
 
