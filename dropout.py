@@ -4,10 +4,11 @@ schedules.py defines sources, consumers and survival. The method ends with `cons
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,10 +40,7 @@ class Scheme:
         if not 0 < self.min_survival <= 1:
             raise ValueError(f"the lowest survival must be in (0, 1], not {self.min_survival}")
         if self.location == "standard" and self.schedule != "uniform":
-            raise ValueError(
-                f"schedule {self.schedule} needs location pre: it varies by consumer, "
-                "and standard dropout has one mask for all consumers"
-            )
+            raise ValueError(f"schedule {self.schedule} varies by consumer, so needs location pre")
 
 
 # An arm is one of the alternatives that an experiment compares.
@@ -128,15 +126,13 @@ def add_specialized_dropout(model: nn.Module, min_survival: float = 0.5) -> nn.M
     _check_has_no_masks(model)
     blocks = [module for module in model.modules() if _is_dense_block(module)]
     if not blocks:
-        raise ValueError(
-            "found no dense block of torchvision or timm: our own DenseNet takes "
-            "dropout='specialized', and other networks take add_pre_dropout"
-        )
+        others = "ours takes dropout='specialized', and other networks take add_pre_dropout"
+        raise ValueError(f"this is no DenseNet of torchvision or timm: {others}")
     for block in blocks:
         layers: list = list(block.children())
         widths = [layers[0].conv1.in_channels] + [layer.conv2.out_channels for layer in layers]
         for j, layer in enumerate(layers, start=1):
-            _attach(layer, "norm1", consumer_dropout(j, widths, scheme), _mask_axis_1)
+            _attach(layer, "norm1", consumer_dropout(j, widths, scheme), axis=1)
         # The block would run a child of its own as a layer, so its last layer holds this mask.
         dropout = consumer_dropout(len(layers) + 1, widths, scheme)
         layers[-1].block_dropout = dropout.to(layers[-1].conv1.weight.device).train(block.training)
@@ -156,10 +152,7 @@ def add_pre_dropout(
     _check_has_no_masks(model)
     is_our_densenet = any(hasattr(module, "standard_dropouts") for module in model.modules())
     if is_our_densenet or any(_is_dense_block(module) for module in model.modules()):
-        raise ValueError(
-            "a DenseNet needs the schedule v3: call add_specialized_dropout(model), "
-            "or build our own with dropout='specialized'"
-        )
+        raise ValueError("a DenseNet takes add_specialized_dropout, and ours dropout='specialized'")
     sites = set(sites)
     if not sites:
         raise ValueError("sites is empty: name at least one layer")
@@ -177,33 +170,31 @@ def add_pre_dropout(
     survivals = by_input_size([shape[1:].numel() for shape in shapes.values()], min_survival)
     for site, survival in zip(shapes, survivals, strict=True):
         dropout = SourceDropout([shapes[site][axes[site]]], [survival])
-        hook = _mask_axis_1 if axes[site] == 1 else _mask_last_axis
         # The innermost module around the site that is called, as a ModuleList is not.
         around = max((name for name in calls if site.startswith(f"{name}.")), key=len, default="")
-        _attach(layers[around], site.removeprefix(f"{around}."), dropout, hook)
+        _attach(layers[around], site.removeprefix(f"{around}."), dropout, axes[site])
     return model
 
 
-def _attach(around: nn.Module, site: str, dropout: SourceDropout, hook: Callable) -> None:
+def _attach(around: nn.Module, site: str, dropout: SourceDropout, axis: int) -> None:
     """Mask the input of a layer now, and see to it again whenever the module around it runs."""
-    _keep_mask(site, dropout, hook, around, ())
-    around.register_forward_pre_hook(partial(_keep_mask, site, dropout, hook))
+    _keep_mask(site, dropout, axis, around, ())
+    around.register_forward_pre_hook(partial(_keep_mask, site, dropout, axis))
 
 
-def _keep_mask(
-    site: str, dropout: SourceDropout, hook: Callable, around: nn.Module, args: tuple
-) -> None:
+def _keep_mask(site: str, dropout: SourceDropout, axis: int, around: Any, args: tuple) -> None:
     """Fine-tuning often freezes a BatchNorm or replaces it, and neither may end its mask."""
     layer = around.get_submodule(site)
     for part in layer.modules():  # the layer, or the one that it now wraps
-        if hook in part._forward_pre_hooks.values():
-            part.get_submodule("pre_dropout").training = around.training
+        if _mask_input in part._forward_pre_hooks.values():
+            part.pre_dropout.training = around.training
             return
     if isinstance(layer, nn.Sequential):
         raise ValueError(f"{site!r} became a Sequential: add the masks after replacing it")
     device = next(around.parameters(), dropout.source).device
     layer.pre_dropout = dropout.to(device).train(around.training)
-    layer.register_forward_pre_hook(hook)
+    layer.channel_axis = axis
+    layer.register_forward_pre_hook(_mask_input)
 
 
 def _check_has_no_masks(model: nn.Module) -> None:
@@ -215,15 +206,9 @@ def _is_dense_block(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleDict) and "denselayer1" in module
 
 
-_CHANNELS_FIRST = (
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.GroupNorm),
-)
-
-
 def _channel_axis(site: str, layer: nn.Module, shape: torch.Size, batch_size: int) -> int:
     """The axis that this layer reads as channels: 1, or -1 for the last."""
-    if isinstance(layer, _CHANNELS_FIRST):
+    if isinstance(layer, nn.modules.conv._ConvNd | nn.modules.batchnorm._BatchNorm | nn.GroupNorm):
         return 1
     # Not LayerNorm's subclasses: some of them read axis 1, and some the last.
     is_layer_norm = type(layer) is nn.LayerNorm and len(layer.normalized_shape) == 1
@@ -237,14 +222,9 @@ def _channel_axis(site: str, layer: nn.Module, shape: torch.Size, batch_size: in
     return -1
 
 
-def _mask_axis_1(layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    masked = layer.get_submodule("pre_dropout")(args[0])
-    return masked, *args[1:]
-
-
-def _mask_last_axis(layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    masked = layer.get_submodule("pre_dropout")(args[0].movedim(-1, 1))
-    return masked.movedim(1, -1), *args[1:]
+def _mask_input(layer: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    masked = layer.pre_dropout(args[0].movedim(layer.channel_axis, 1))
+    return masked.movedim(1, layer.channel_axis), *args[1:]
 
 
 def _mask_block_output(block: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:

@@ -3,12 +3,11 @@
 import hashlib
 import os
 import pickle
-import shutil
 import tarfile
 import zlib
 from contextlib import suppress
-from http.client import HTTPException
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.request import urlopen
 
@@ -17,18 +16,15 @@ from filelock import FileLock
 from torchvision.datasets import CIFAR10, CIFAR100
 from tqdm import tqdm
 
-from harness.splits import Found, Split
+from harness.splits import Split, Splits
 
 CIFARS = {"cifar10": CIFAR10, "cifar100": CIFAR100}
 STALL_SECONDS = 30
 HINT = "For CIFAR, pass --dataset cifar10 or cifar100, and its Python version as --data-dir"
 
 
-def read(name: str, data_dir: Path) -> Found:
-    """`data_dir` is the archive, the unpacked folder, or the folder that holds either.
-
-    The archive is read in place, so nothing is written unless a download is needed.
-    """
+def read(name: str, data_dir: Path) -> Splits:
+    """`data_dir` is the archive, which is read in place, the unpacked folder, or their parent."""
     cifar = CIFARS[name]
     files = _find_or_download(cifar, data_dir)
     classes = files[cifar.meta["filename"]][cifar.meta["key"]]
@@ -42,7 +38,7 @@ def read(name: str, data_dir: Path) -> Found:
 
     train = split(cifar.train_list, "the official training set")
     test = split(cifar.test_list, "the official test set")
-    return Found(train, test, classes=classes)
+    return Splits(train, test, classes=classes)
 
 
 def _find_or_download(cifar: Any, data_dir: Path) -> dict[str, Any]:
@@ -52,10 +48,8 @@ def _find_or_download(cifar: Any, data_dir: Path) -> dict[str, Any]:
         if files := _unpickle(cifar, place):
             return files
     if data_dir.is_file() or data_dir.name in ("cifar-10-batches-bin", "cifar-100-binary"):
-        raise ValueError(
-            f"{data_dir} is damaged, or is not CIFAR's Python version (the binary one is not "
-            f"read): save {cifar.url}, and pass that as --data-dir"
-        )
+        cause = "is damaged, or is not CIFAR's Python version (the binary one is not read)"
+        raise ValueError(f"{data_dir} {cause}: pass a copy of {cifar.url} as --data-dir")
     return _download(cifar, archive)
 
 
@@ -82,28 +76,22 @@ def _unpickle(cifar: Any, place: Path) -> dict[str, Any] | None:
 def _download(cifar: Any, archive: Path) -> dict[str, Any]:
     mirror = os.environ.get("CIFAR_MIRROR")
     url = f"{mirror.rstrip('/')}/{cifar.filename}" if mirror else cifar.url
-    part = Path(f"{archive}.part")
     try:
         archive.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{archive}.lock"):
+        with FileLock(f"{archive}.lock"), TemporaryDirectory(dir=archive.parent) as scratch:
             if files := _unpickle(cifar, archive):  # a parallel run was first
                 return files
             print(f"no intact {cifar.base_folder} in {archive.parent}: getting {url}", flush=True)
-            try:
-                with (
-                    urlopen(url, timeout=STALL_SECONDS) as reply,
-                    part.open("wb") as file,
-                    tqdm.wrapattr(file, "write", total=reply.length, disable=None) as progress,
-                ):
-                    shutil.copyfileobj(reply, progress)
-                files = _unpickle(cifar, part)
-                if not files:
-                    raise ValueError("the reply was cut short, or is another file")
-                part.replace(archive)
-            finally:
-                part.unlink(missing_ok=True)
+            part = Path(scratch, archive.name)
+            with urlopen(url, timeout=STALL_SECONDS) as reply, part.open("wb") as file:
+                chunks = iter(lambda: reply.read(1_000_000), b"")
+                file.writelines(tqdm(chunks, "MB, of about 170", unit=" MB", disable=None))
+            files = _unpickle(cifar, part)
+            if not files:
+                raise ValueError("the reply was cut short, or is another file")
+            part.replace(archive)
             return files
-    except (OSError, HTTPException, ValueError) as error:
+    except Exception as error:  # a network can raise nearly anything
         raise ValueError(
             f"{cifar.base_folder} is missing or damaged, and the download failed: {error}. "
             f"Save {cifar.url} as {archive}, point --data-dir at a copy of this Python version "

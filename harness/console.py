@@ -1,17 +1,16 @@
 """What a command prints: progress and results on stdout, errors on stderr."""
 
+import re
 import sys
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
-import torch
 from tqdm import tqdm
 
-from harness import runfiles
-from harness.settings import held_out_name
-
+# On a CPU, torch and oneDNN say it in words only.
+OUT_OF_MEMORY = "MemoryError|allocate memory|bad_alloc|could not create a primitive'"
 # Shown on a terminal only, and only once the work has taken a second.
 progress_bar = partial(tqdm, disable=None, leave=False, delay=1, smoothing=0.01, file=sys.stdout)
 
@@ -25,24 +24,27 @@ def short_errors() -> Iterator[None]:
         yield
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
-    except torch.OutOfMemoryError:
-        sys.exit("error: the device is out of memory: lower --batch-size or --image-size")
+    except (MemoryError, RuntimeError) as error:
+        if not re.search(OUT_OF_MEMORY, repr(error)):
+            raise
+        sys.exit("error: out of memory: lower --batch-size or --image-size")
     except KeyboardInterrupt:
         print("\nInterrupted. The same command goes on from the last epoch.")
         sys.exit(130)
 
 
-def print_epoch(row: runfiles.Epoch, epochs: int, validate: bool) -> None:
-    left = tqdm.format_interval((epochs - row.epoch) * row.train_seconds)
-    print(
-        f"epoch {row.epoch}/{epochs}  lr {row.lr:g}  loss {row.train_loss:.3f}  "
-        f"error: train {row.train_error:.2f}% {held_out_name(validate)} {row.test_error:.2f}%  "
-        f"{row.train_seconds:.1f} s, {left} left"
-    )
+@contextmanager
+def going_on(notice: str) -> Iterator[None]:
+    """If the work fails, say why in one line, and go on without it."""
+    try:
+        yield
+    except Exception as error:  # a compiler, a driver or an edited model can raise anything
+        print(f"{notice}: {textwrap.shorten(str(error) or repr(error), 600)}", file=sys.stderr)
 
 
-def print_result(folder: Path) -> None:
-    config = runfiles.read_config(folder)
-    assert config.final
-    held_out, epochs = held_out_name(config.settings["validate"]), config.settings["epochs"]
-    print(f"{folder}: {held_out} error {config.final.test_error:.2f}% after {epochs} epochs")
+def table(header: list[str], rows: list[list[str]]) -> str:
+    """Padded, so that it reads well in a terminal too."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    rule = ["-" * width for width in widths]
+    lines = [" | ".join(map(str.ljust, cells, widths)) for cells in [header, rule, *rows]]
+    return "\n".join(f"| {line} |" for line in lines)

@@ -70,14 +70,11 @@ class BottleneckUnit(nn.Module):
             *composite(narrow, narrow, 3),
             *composite(narrow, outputs, 1),
         ]
-        self.shortcut: nn.Module
-        if inputs == outputs:
-            self.shared = nn.Sequential()
-            self.branch = nn.Sequential(*layers)
-            self.shortcut = nn.Identity()
-        else:
-            self.shared = nn.Sequential(*layers[:2])
-            self.branch = nn.Sequential(*layers[2:])
+        shared = 0 if inputs == outputs else 2
+        self.shared = nn.Sequential(*layers[:shared])
+        self.branch = nn.Sequential(*layers[shared:])
+        self.shortcut: nn.Module = nn.Identity()
+        if shared:
             self.shortcut = nn.Conv2d(inputs, outputs, 1, stride, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Data sets as tensors on the device, and the paper's augmentation there."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness import arrays, cifar, folders, pixels
+from harness import arrays, cifar, imagefolders, pixels
+from harness.console import progress_bar
 from harness.devices import check_memory
-from harness.settings import BUILT_IN, DataSettings, held_out_name
-from harness.splits import Found, Split, choose
+from harness.flags import Settings
+from harness.splits import Files, Split, Splits, choose
 
-MIN_SIZE = 8
-MAX_UNASKED_SIZE = 128
+BUILT_IN = ("cifar10", "cifar100", "digits")
+DIGITS = Path(__file__).parent / "uci_digits/digits.npz"
 Batch = tuple[Tensor, Tensor]  # normalised images (N, C, H, W), and labels (N,)
 
 
@@ -31,10 +33,7 @@ class Summary:
     mean: list[float]  # of each channel, on a scale of 0 to 255
     std: list[float]
     scale: pixels.Scale | None = None
-
-    def __post_init__(self) -> None:
-        if self.scale:
-            self.scale = pixels.Scale(*self.scale)  # JSON makes a list of it
+    held_out: str = "test"  # or "validation": what the scored images are called
 
 
 class ImageSet:
@@ -52,15 +51,8 @@ class ImageSet:
             digest.update(array.data)
         _, height, width, channels = train.images.shape
         mean, std = _channel_statistics(torch.from_numpy(train.images))
-        self.summary = Summary(
-            fingerprint=digest.hexdigest()[:16],
-            train_images=len(train_labels),
-            test_images=len(test_labels),
-            shape=[channels, height, width],
-            classes=classes,
-            mean=mean,
-            std=std,
-        )
+        counts, shape = (len(train_labels), len(test_labels)), [channels, height, width]
+        self.summary = Summary(digest.hexdigest()[:16], *counts, shape, classes, mean, std)
         self.train_images = torch.from_numpy(train.images).to(device)
         self.test_images = torch.from_numpy(test.images).to(device)
         self.train_labels = torch.from_numpy(train_labels).to(device)
@@ -80,7 +72,7 @@ class ImageSet:
         plan = torch.stack([order, down, right, flip]).to(self.device)
         # BatchNorm may be unable to train on a lone last image, so that joins the batch before.
         starts = list(range(batch_size, count if batch_size == 1 else count - 1, batch_size))
-        for batch in plan.tensor_split(starts, dim=1):
+        for batch in progress_bar(plan.tensor_split(starts, dim=1)):
             yield self.augment(*batch)
 
     def augment(self, index: Tensor, down: Tensor, right: Tensor, flip: Tensor) -> Batch:
@@ -110,16 +102,13 @@ class ImageSet:
 
 def normalise(images: Tensor, mean: Tensor, std: Tensor) -> Tensor:
     """uint8 (N, H, W, C) to the model's input, (N, C, H, W)."""
-    return ((images - mean) / std).permute(0, 3, 1, 2)
+    return ((images - mean) / std).permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
 
 
 def _channel_statistics(images: Tensor) -> tuple[list[float], list[float]]:
     """From histograms, so that no float copy of the set is made."""
-    counts = torch.zeros(images.shape[3], 256, dtype=torch.float64)
-    for chunk in images.flatten(0, 2).split(1 << 20):
-        for channel, values in enumerate(chunk.T):
-            counts[channel] += values.bincount(minlength=256)
-    share = counts / counts.sum(1, keepdim=True)
+    counts = torch.stack([plane.flatten().bincount(minlength=256) for plane in images.unbind(3)])
+    share = counts.double() / counts.sum(1, keepdim=True)
     levels = torch.arange(256)
     mean = (share * levels).sum(1)
     variance = (share * (levels - mean[:, None]).square()).sum(1)
@@ -127,83 +116,78 @@ def _channel_statistics(images: Tensor) -> tuple[list[float], list[float]]:
     return mean.round(decimals=3).tolist(), std.round(decimals=3).tolist()
 
 
-def find(settings: DataSettings, data_dir: Path, one_scale: bool = True) -> Found:
+def _find(settings: Settings, data_dir: Path, scale: pixels.Scale | None, is_new: bool) -> Splits:
     name, path = settings.dataset, Path(settings.dataset)
     if name not in BUILT_IN and path.is_dir():
-        return folders.read(path, Path(settings.test_set) if settings.test_set else None)
+        return imagefolders.read(path, Path(settings.test_set) if settings.test_set else None)
     if name not in BUILT_IN and not path.exists():
         raise ValueError(f"there is no {name!r}: name a folder, an .npz or {', '.join(BUILT_IN)}")
     if settings.test_set:
         raise ValueError(f"--test-set goes with a folder of images: leave it out for {name}")
-    if name == "digits":
-        return _digits()
+    if name in BUILT_IN and path.is_dir():
+        print(f"This is the built-in {name}. For the folder of that name, pass --dataset ./{name}")
     if name in cifar.CIFARS:
         return cifar.read(name, data_dir)
-    return arrays.read(path, one_scale)
-
-
-def select(found: Found, settings: DataSettings) -> tuple[Split, Split, list[str]]:
-    """Choose the run's images, and say which they are."""
-    train, test, classes = choose(found, settings)
-    first_classes = ", ".join(classes[:5]) + (", ..." if len(classes) > 5 else "")
-    print(f"{settings.dataset}: {len(classes)} classes ({first_classes})")
-    print(f"  training: {len(train.labels):,} images from {train.origin}")
-    print(f"  {held_out_name(settings.validate)}: {len(test.labels):,} images from {test.origin}")
-    return train, test, classes
+    return arrays.read(DIGITS if name == "digits" else path, scale, is_new)
 
 
 def load(
-    settings: DataSettings, data_dir: Path, device: torch.device, one_scale: bool = True
+    settings: Settings, data_dir: Path, device: torch.device, begun: Summary | None = None
 ) -> ImageSet:
-    """`one_scale` is false only to resume a run that recorded no pixel scale."""
-    found = find(settings, data_dir, one_scale)
-    train, test, classes = select(found, settings)
+    """A run that has `begun` keeps its pixel scale."""
+    scale, is_new = begun.scale if begun else None, begun is None
+    found = _find(settings, data_dir, scale, is_new)
+    train, test, classes = choose(found, settings)
     width, height = size = _size(train, settings.image_size)
     needed = (len(train.labels) + len(test.labels)) * width * height * 3
     check_memory(needed, "the images", "lower --image-size or --train-size")
-    scale = found.scale
-    if train.images.ndim == 1:  # paths
-        paths = np.concatenate([train.images, test.images])
-        images, scale = pixels.read_files(paths, size, one_scale)
-        train.images, test.images = np.split(images, [len(train.labels)])
-    for split in train, test:
-        split.images = pixels.resize(split.images, size)
-    channels = 1 if _is_grey(train.images) and _is_grey(test.images) else 3
-    for split in train, test:
-        if split.images.shape[3] != channels:
-            split.images = split.images[..., :1].repeat(channels, axis=3)
-    black, white = scale or (0, 255)
-    print(f"  as {width}x{height}x{channels}, with {black} as black and {white} as white")
+    if isinstance(train, Files):
+        images, found.scale = pixels.read_files([*train.images, *test.images], size, scale, is_new)
+        parts = np.split(images, [len(train.labels)])
+    else:
+        parts = [pixels.resize(split.images, size) for split in (train, test)]
+    is_grey = all((x == x[..., :1]).all() for part in parts if part.shape[3] > 1 for x in part)
+    channels = 1 if is_grey else 3
+    parts = [x if x.shape[3] == channels else x[..., :1].repeat(channels, 3) for x in parts]
+    train = Split(parts[0], train.labels, train.origin)
+    test = Split(parts[1], test.labels, test.origin)
 
     flip = not settings.no_flip and settings.dataset != "digits"  # a mirrored 2 is not a 2
     data = ImageSet(train, test, classes, device, flip)
-    data.summary.scale = scale
+    data.summary.scale = found.scale
+    if settings.validate or (found.val and not found.test):
+        data.summary.held_out = "validation"
+    _describe(settings.dataset, data, train, test, found.passed_over)
     return data
 
 
+def _describe(name: str, data: ImageSet, train: Split, test: Split, passed_over: Counter) -> None:
+    summary, held_out = data.summary, data.summary.held_out
+    first_classes = ", ".join(summary.classes[:5]) + (", ..." if summary.classes[5:] else "")
+    print(f"{name}: {len(summary.classes)} classes ({first_classes})")
+    print(f"  training: {summary.train_images:,} images from {train.origin}")
+    print(f"  {held_out}: {summary.test_images:,} images from {test.origin}")
+    trained_on = {hash(image.tobytes()) for image in train.images}
+    copies = sum(hash(image.tobytes()) in trained_on for image in test.images)
+    print(f"  {copies:,} of {len(test.images):,} {held_out} images are also training images")
+    if passed_over:
+        places = [f"{count:,} in {place}" for place, count in passed_over.most_common(3)]
+        print(f"  {passed_over.total():,} files were passed over; most: {', '.join(places)}")
+    channels, height, width = summary.shape
+    black, white = summary.scale or (0, 255)
+    flips = "flipped at random" if data.flip else "never flipped"
+    print(f"  as {width}x{height}x{channels}, with {black} as black and {white} as white, {flips}")
+
+
 def _size(train: Split, side: int | None) -> pixels.Size:
-    width, height = (side, side) if side else pixels.usual_size(train.images)
-    if min(width, height) < MIN_SIZE:
-        raise ValueError(
-            f"{width}x{height} is too small: pass an --image-size of {MIN_SIZE} or more"
-        )
-    if not side and width * height > MAX_UNASKED_SIZE**2:
-        raise ValueError(
-            f"images of {width}x{height} are too large for these networks, which are made for "
-            "32x32: scale them down with --image-size 32"
-        )
+    if side:
+        width, height = side, side
+    elif isinstance(train, Files):
+        width, height = pixels.usual_size(train.images)
+    else:
+        _, height, width, _ = train.images.shape
+    if min(width, height) < 8:
+        raise ValueError(f"{width}x{height} is too small: pass an --image-size of 8 or more")
+    if not side and width * height > 128 * 128:  # the networks are made for 32x32
+        raise ValueError(f"{width}x{height} is too large: scale it down with --image-size 32")
     return width, height
-
-
-def _is_grey(images: np.ndarray) -> bool:
-    return images.shape[3] == 1 or all((image == image[..., :1]).all() for image in images)
-
-
-def _digits() -> Found:
-    """The last 1,000 of the 1,797 images are the test set."""
-    rows = np.loadtxt(Path(__file__).parent / "uci_digits/digits.csv.gz", int, delimiter=",")
-    images = (rows[:, :64] * 255 // 16).astype(np.uint8).reshape(-1, 8, 8, 1)
-    labels = rows[:, 64].astype(str)
-    train = Split(images[:-1000], labels[:-1000], "the first 797 UCI digits")
-    test = Split(images[-1000:], labels[-1000:], "the last 1,000 UCI digits")
-    return Found(train, test)

@@ -11,21 +11,23 @@ import torch
 
 def pick(name: str | None) -> torch.device:
     """The named device, or the best at hand. A GPU that torch cannot use is never passed over."""
-    if name is None:
-        if torch.cuda.device_count() or _nvidia_cards():
-            name = "cuda"
-        elif torch.mps.is_available():
-            name = "mps"
-        else:
-            name = "cpu"
-    if re.fullmatch(r"cuda(:(0|[1-9]\d?))?", name):
-        _check_cuda(torch.device(name))
-    elif name != "cpu" and not (name == "mps" and torch.mps.is_available()):
-        raise ValueError(f"there is no device {name!r} here: try --device cpu, or leave it out")
-    return torch.device(name)
+    known = ["cpu", "mps"] if torch.mps.is_available() else ["cpu"]
+    card, count = _nvidia_card(), torch.cuda.device_count()  # both see unusable cards too
+    if card or count:
+        known += [f"cuda:{index}" for index in range(max(count, 1))] + ["cuda"]
+    if name and name not in known:
+        raise ValueError(f"there is no device {name!r} here: choose from {', '.join(known)}")
+    device = torch.device(name or known[-1])
+    if device.type == "cuda" and not (torch.cuda.is_available() and _has_kernels(device)):
+        raise ValueError(
+            f"torch {torch.__version__} cannot use the {card or 'GPU'}. PyPI's torch needs driver "
+            "580 and a Turing card or later: update the driver, install a build for yours from "
+            "https://pytorch.org/get-started/locally/, or pass --device cpu"
+        )
+    return device
 
 
-def _nvidia_cards() -> str:
+def _nvidia_card() -> str:
     """What the driver reports. It answers even where torch was built without CUDA."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
         return ""
@@ -36,28 +38,6 @@ def _nvidia_cards() -> str:
     return answer.stdout.split("\n")[0].replace(", ", " with driver ")
 
 
-def _check_cuda(device: torch.device) -> None:
-    # device_count() asks the driver's management library, so it counts unusable cards too.
-    count = torch.cuda.device_count()
-    if not torch.cuda.is_available():
-        card = _nvidia_cards()
-        if not (card or count):
-            raise ValueError(f"there is no device '{device}' here: try --device cpu")
-        raise ValueError(
-            f"torch {torch.__version__} cannot use the {card or 'GPU'}. PyPI's torch needs driver "
-            "580 or later: update the driver, install a build for yours from "
-            "https://pytorch.org/get-started/locally/, or pass --device cpu"
-        )
-    if (device.index or 0) >= count:
-        raise ValueError(f"there is no device '{device}' here: the last is cuda:{count - 1}")
-    if torch.version.cuda and not _has_kernels(device):
-        raise ValueError(
-            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}"
-            ". PyPI's torch needs a Turing card or later: install a build for yours (CUDA 12.6 for "
-            "older cards) from https://pytorch.org/get-started/locally/, or pass --device cpu"
-        )
-
-
 def _has_kernels(device: torch.device) -> bool:
     """Code for sm_XY runs on later cards of generation X, and compute_XY on all later cards."""
     major, minor = torch.cuda.get_device_capability(device)
@@ -65,7 +45,7 @@ def _has_kernels(device: torch.device) -> bool:
         same_generation = int(version) // 10 == major
         if int(version) <= 10 * major + minor and (same_generation or kind == "compute"):
             return True
-    return False
+    return not torch.version.cuda  # AMD's cards have other names
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -87,7 +67,5 @@ def check_memory(needed: int, what: str, remedy: str) -> None:
     """A CPU would swap or be killed, and not raise an error."""
     limit = psutil.virtual_memory().available // 2
     if needed > limit:
-        raise ValueError(
-            f"{what} take {needed / 1e9:.1f} GB, and the limit is half of the free memory, "
-            f"{limit / 1e9:.1f} GB: {remedy}"
-        )
+        sizes = f"{needed / 1e9:.1f} GB, and the limit is {limit / 1e9:.1f} GB"
+        raise ValueError(f"{what} take {sizes}, half of the free memory: {remedy}")

@@ -13,6 +13,8 @@ from densenet import DenseNet
 from dropout import SourceDropout
 
 NHWC = torch.channels_last
+relu_backward = torch.ops.aten.threshold_backward
+INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
 MIN_WORK = 131_072  # pixels per batch x layers per block; below, folding's many small steps lose
 
 
@@ -20,9 +22,8 @@ def folding_pays(model: nn.Module, batch_pixels: int) -> bool:
     if not isinstance(model, DenseNet):
         return False
     block: Any = model.blocks[0]
-    if getattr(block.output_dropout, "granularity", None) == "unit":  # no scale per channel
-        return False
-    return batch_pixels * len(block.layers) >= MIN_WORK
+    has_unit_masks = getattr(block.output_dropout, "granularity", None) == "unit"  # cannot fold
+    return not has_unit_masks and batch_pixels * len(block.layers) >= MIN_WORK
 
 
 def folded_forward(model: Any, images: Tensor) -> Tensor:
@@ -35,7 +36,7 @@ def folded_forward(model: Any, images: Tensor) -> Tensor:
             norm, _relu, conv, *after_bottleneck = layer
             x = sources.read(pre_dropout, norm, conv.weight.to(x.dtype))
             for module in after_bottleneck:
-                x = module(x)
+                x = _ReLU.apply(x) if type(module) is nn.ReLU else module(x)
             sources.append(standard_dropout(x))
         x = sources.read(block.output_dropout, last_norm, None)
         if isinstance(last_modules[0], nn.Conv2d):
@@ -136,7 +137,8 @@ class _Consumer(torch.autograd.Function):
         scale = scale.to(x.dtype)[..., None, None]  # (N, C, 1, 1)
         shift = shift.to(x.dtype)[..., None, None]  # (C, 1, 1)
         ctx.inputs = scale, shift, weight, x, grads  # x's buffer is appended to, never changed
-        active = torch.addcmul(shift, x, scale).relu_()
+        active = torch.addcmul(shift, x, scale)
+        _bits(active).relu_()
         if weight is None:
             return active
         return F.conv2d(active, weight, padding=weight.shape[2] // 2)
@@ -144,7 +146,8 @@ class _Consumer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         scale, shift, weight, x, grads = ctx.inputs
-        active = torch.addcmul(shift, x, scale).relu_()
+        active = torch.addcmul(shift, x, scale)
+        _bits(active).relu_()
         d_weight = None
         if weight is not None:
             padding = [weight.shape[2] // 2] * 2
@@ -152,8 +155,26 @@ class _Consumer(torch.autograd.Function):
             grad, d_weight, _ = torch.ops.aten.convolution_backward(
                 grad, active, weight, None, [1, 1], padding, [1, 1], False, [0, 0], 1, wanted
             )
-        grad = torch.ops.aten.threshold_backward(grad, active, 0, grad_input=active)  # ReLU's
+        relu_backward(_bits(grad), _bits(active), 0, grad_input=_bits(active))
+        grad = active
         grads.addcmul_(grad, scale)
         d_shift = grad.sum((2, 3))
         d_scale = grad.mul_(x).sum((2, 3))
         return d_scale, d_shift, d_weight, None, None, None
+
+
+def _bits(x: Tensor) -> Tensor:
+    """A float is positive just when its bits are, and a CPU compares integers faster than bf16."""
+    return x.view(INTEGERS[x.element_size()])
+
+
+class _ReLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(_bits(x).relu_())  # in place
+        ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return relu_backward(_bits(grad), *ctx.saved_tensors, 0).view(grad.dtype)

@@ -28,9 +28,8 @@ def build(
     name: str, growth_rate: int, dropout: Scheme | None, num_classes: int, shape: Sequence[int]
 ) -> nn.Module:
     """For images of `shape`: channels, height, width."""
-    channels = shape[0]
     if name in CONVNETS:
-        model, sites = CONVNETS[name](num_classes, channels)
+        model, sites = CONVNETS[name](num_classes, shape[0])
         if dropout:
             add_pre_dropout(model, sites, torch.zeros(1, *shape), dropout.min_survival)
         return model
@@ -39,7 +38,7 @@ def build(
         parameters = count_parameters(DenseNet(depth, growth_rate, bottleneck, dropout=None))
     # 4 bytes each, for the weight, its gradient, its momentum and the checkpoint's copies
     check_memory(20 * parameters, f"{parameters:,} parameters", "lower the depth or --growth-rate")
-    return DenseNet(depth, growth_rate, bottleneck, num_classes, dropout, channels)
+    return DenseNet(depth, growth_rate, bottleneck, num_classes, dropout, in_channels=shape[0])
 
 
 def count_parameters(model: nn.Module) -> int:

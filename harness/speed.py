@@ -1,168 +1,146 @@
-"""Chooses the speed-ups. Each must prove itself against the plain model, or it is left out."""
+"""Faster forms of a model. One that rewrites the model must first prove itself against it."""
 
+import copy
+import ctypes
+import platform
 import sys
-import textwrap
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dropout import SourceDropout
 from harness import devices, models
-from harness.datasets import Batch, ImageSet
-from harness.engine import Engine, SgdStep, SpeedUp, Tensors, tune_process
-from harness.folded import folding_pays
+from harness.console import going_on
+from harness.datasets import ImageSet
+from harness.folded import folded_forward, folding_pays
 
-RATES = (0.1, 0.01)  # one for each trial batch, so that a rate which is baked in shows
-NOISE = 0.03  # in deviations of the pixels
-FLOORS = {"logits": 0.05, "BatchNorm statistics": 0.05, "updates": 0.25, "step lengths": 0.25}
-
-
-def wanted(model: nn.Module, device: torch.device, batch_pixels: int) -> list[SpeedUp]:
-    if device.type == "mps":  # channels-last has given wrong BatchNorm gradients there
-        return []
-    bf16 = devices.has_bf16(device)
-    speed_ups = [SpeedUp.FUSED_SGD]
-    if bf16 or device.type == "cpu":  # on CUDA, it slows fp32 down: pytorch/pytorch#44943
-        speed_ups.append(SpeedUp.CHANNELS_LAST)
-    if bf16:
-        speed_ups.append(SpeedUp.BF16)
-    if device.type == "cuda":
-        speed_ups += [SpeedUp.COMPILED, SpeedUp.GRAPH]
-    elif folding_pays(model, batch_pixels):
-        speed_ups.append(SpeedUp.FOLDED)
-    return speed_ups
+Forward = Callable[[Tensor], Tensor]  # images to logits
+COMPILER_OPTIONS: dict = {
+    "triton.cudagraphs": True,  # on CUDA, it records the kernels once and replays them
+    "fallback_random": True,  # its own random numbers can repeat a mask: pytorch/pytorch#198333
+    "reorder_for_peak_memory": False,  # that may reorder the draws: pytorch/pytorch#192635
+}
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+MIN_PIXELS_TO_COMPILE = 10**9  # in a whole run on a CPU; a shorter one would not win the time back
 
 
-def fastest_engine(
-    sgd_step: SgdStep,
-    model: nn.Module,
-    optimizer: torch.optim.SGD,
-    data: ImageSet,
-    batch_size: int,
-    plain: bool,
-) -> Engine:
-    """Leaves the weights, BatchNorm's statistics and the random stream as it found them."""
-    device = data.train_labels.device
-    batch_size = min(batch_size, len(data.train_labels))
-    gpus = [device] if device.type == "cuda" else []
-    if gpus:
-        torch.cuda.set_device(device)  # for streams, graphs and capabilities
-    speed_ups = [] if plain else wanted(model, device, batch_size * data.pixels)
+class Fast(nn.Module):
+    """A model in bf16 and channels-last where these pay, and perhaps folded or compiled."""
 
-    with torch.random.fork_rng(gpus):
-        if device.type == "cpu":  # nothing there depends on the size, so keep the trial cheap
-            batches = [next(data.augmented_batches(4)) for _ in RATES]
-            batches = [(images[:, :, :16, :16], labels) for images, labels in batches]
-        else:
-            batches = [next(data.augmented_batches(batch_size)) for _ in RATES]
-        make_engine = partial(Engine, sgd_step, model, optimizer, batches[0])
-        if device.type == "cpu" and _exceeds_the_papers_size(model, batch_size * data.pixels):
-            _check_activations_fit(make_engine(speed_ups), data, batch_size)
-        engine = make_engine([])
-        if not speed_ups:
-            return engine
+    def __init__(self, model: nn.Module, device: torch.device, compile_for: int | None) -> None:
+        super().__init__()
+        if device.type == "cuda":
+            torch.cuda.set_device(device.index or 0)  # for graphs and capabilities
+            torch.backends.cudnn.benchmark = True
+        elif platform.libc_ver()[0] == "glibc":  # keep freed pages: the next step needs them again
+            ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
+            ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+        self.bf16 = devices.has_bf16(device)
+        self.precision = "bf16" if self.bf16 else "fp32"
+        self.layout = torch.channels_last
+        if device.type == "cuda" and not self.bf16:  # it slows fp32 there: pytorch/pytorch#44943
+            self.layout = torch.contiguous_format
+        self.model = model.to(memory_format=self.layout)  # type: ignore[call-overload]
+        self.is_folded = False
+        self.compile_for = compile_for  # a batch size: an epoch's smaller last batch stays eager
+        if compile_for:
+            self.compiled = torch.compile(model, dynamic=False, options=COMPILER_OPTIONS)
 
-        tune_process(device)
-        trial = Trial(engine, batches)
-        for speed_up in speed_ups:
-            proven = engine.uses
-            if speed_up == SpeedUp.COMPILED:
-                print("Compiling the model. This takes minutes.", file=sys.stderr)
-            try:
-                engine = make_engine([*proven, speed_up])
-                trial.check(engine)
-            except Exception as error:  # a compiler or a driver can raise anything
-                cause = textwrap.shorten(f"{type(error).__name__}: {error}", 200)
-                print(f"Training without {speed_up}, which failed: {cause}", file=sys.stderr)
-                engine = make_engine(proven)
-        engine.load(*trial.start)
-        return engine
+    def forward(self, images: Tensor) -> Tensor:
+        forward: Forward = self.model
+        if self.is_folded:
+            forward = partial(folded_forward, self.model)
+        elif self.training and len(images) == self.compile_for:
+            forward = self.compiled
+        with torch.autocast(images.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+            return forward(images.clone(memory_format=self.layout)).float()
 
 
-class Trial:
-    """What single steps from the first weights do to the plain model, on a few batches."""
-
-    def __init__(self, plain: Engine, batches: list[Batch]) -> None:
-        self.start = plain.state()
-        self.batches = batches
-        self.expected = self.outcome(plain, batches)
-        self.has_masks = self.steps_differ(plain)
-        # A deep network magnifies rounding errors: in bf16, a first gradient can be off by half.
-        # So the yardstick is what a noise of a few grey levels does to the plain model.
-        noisy = [(images + NOISE * torch.randn_like(images), y) for images, y in batches]
-        effects = self.distances(self.outcome(plain, noisy))
-        self.allowed = {name: FLOORS[name] + 2 * effect for name, effect in effects.items()}
-
-    def check(self, engine: Engine) -> None:
-        for name, distance in self.distances(self.outcome(engine, self.batches)).items():
-            if not distance <= self.allowed[name]:
-                raise RuntimeError(f"its {name} differ from the plain model's by {distance:.0%}")
-        if self.has_masks and not self.steps_differ(engine):
-            raise RuntimeError("it repeats its masks")
-
-    def step(self, engine: Engine, batch: Batch, rate: float) -> Tensor:
-        engine.load(*self.start)
-        engine.set_learning_rate(rate)
-        engine.model.train()
-        return engine.step(*batch).to("cpu", copy=True)
-
-    def steps_differ(self, engine: Engine) -> bool:
-        first = self.step(engine, self.batches[0], RATES[0])
-        second = self.step(engine, self.batches[0], RATES[0])
-        return not torch.allclose(first, second, rtol=1e-3, atol=1e-5)
-
-    def outcome(self, engine: Engine, batches: list[Batch]) -> Tensors:
-        before, momentum = self.start
-        logits, updates, statistics = [], [], []
-        for seed, (batch, rate) in enumerate(zip(batches, RATES, strict=True)):
-            torch.manual_seed(seed)  # the same masks for every engine
-            with _unit_masks_open(engine.model):
-                logits.append(self.step(engine, batch, rate))
-            after, _ = engine.state()
-            for name in after:
-                change = (after[name] - before[name]).flatten()
-                if name in momentum:  # a parameter
-                    updates.append(change / rate)
-                elif "running" in name:
-                    statistics.append(change)
-        return {
-            "logits": torch.cat(logits),
-            "BatchNorm statistics": torch.cat(statistics),
-            "updates": torch.cat(updates),
-            "step lengths": torch.stack([update.norm() for update in updates]),
-        }
-
-    def distances(self, outcome: Tensors) -> dict[str, float]:
-        return {
-            name: float((outcome[name] - expected).norm() / expected.norm())
-            for name, expected in self.expected.items()
-        }
+def fastest(
+    model: nn.Module, data: ImageSet, batch_size: int, epochs: int, plain: bool
+) -> nn.Module:
+    """Leaves the weights and BatchNorm's statistics as it found them."""
+    batch_size = min(batch_size, data.summary.train_images)
+    if plain or data.device.type == "mps":  # channels-last has given wrong gradients there
+        _check_activations_fit(model, data, batch_size)
+        return model
+    fast = Fast(model, data.device, compile_for=None)
+    if data.device.type == "cpu":
+        with going_on("Training without folded blocks"):
+            if folding_pays(model, batch_size * data.pixels):
+                _check_folding(model, channels=data.summary.shape[0])
+                fast.is_folded = True
+    _check_activations_fit(fast, data, batch_size)
+    is_long = epochs * data.summary.train_images * data.pixels >= MIN_PIXELS_TO_COMPILE
+    if data.device.type == "cuda" or (is_long and not fast.is_folded):
+        print("Compiling the model. This takes minutes.", file=sys.stderr)
+        with going_on("Training without torch.compile"):
+            fast = _compiled(fast, data, batch_size)
+    return fast
 
 
-@contextmanager
-def _unit_masks_open(model: nn.Module) -> Iterator[None]:
-    """Unit masks are drawn in memory order, so two layouts agree only where all is kept."""
-    dropouts = [module for module in model.modules() if isinstance(module, SourceDropout)]
-    survivals = [dropout.survival for dropout in dropouts if dropout.granularity == "unit"]
-    originals = [survival.clone() for survival in survivals]
+def outcome(forward: Forward, model: nn.Module, images: Tensor, seed: int = 0) -> dict[str, Tensor]:
+    """What a forward and a backward pass give. They leave no trace in the model."""
+    before = copy.deepcopy(model.state_dict())
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    torch.manual_seed(seed)  # the same masks for every form of the model
     try:
-        for survival in survivals:
-            survival.fill_(1)
-        yield
+        logits = forward(images)
+        loss = F.cross_entropy(logits, logits.new_zeros(len(images), dtype=torch.int64))
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        changes = [after - before[name] for name, after in model.state_dict().items()]
     finally:
-        for survival, original in zip(survivals, originals, strict=True):
-            survival.copy_(original)
+        model.load_state_dict(before)
+    return {
+        "logits": logits.detach().clone(),  # a CUDA graph's next call overwrites its outputs
+        "gradients": torch.cat([gradient.flatten() for gradient in gradients]),
+        "BatchNorm statistics": torch.cat([change.flatten() for change in changes]),
+        "next random numbers": torch.rand(100, device=images.device),
+    }
 
 
-def _exceeds_the_papers_size(model: nn.Module, batch_pixels: int) -> bool:
-    return batch_pixels > 64 * 32 * 32 or models.count_parameters(model) > 2e6
+def _check_folding(model: nn.Module, channels: int) -> None:
+    """Folding restates densenet.py, so in float64 any edit there shows as a difference."""
+    twin = copy.deepcopy(model).double()
+    # Large values and moved weights, or a cap or a weight that starts at 0 could hide an edit.
+    images = 100 * torch.randn(3, channels, 16, 16, dtype=torch.float64)
+    for parameter in twin.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    for training in True, False:
+        twin.train(training)
+        expected = outcome(twin, twin, images)
+        for name, value in outcome(partial(folded_forward, twin), twin, images).items():
+            if not (value - expected[name]).norm() <= 1e-9 * expected[name].norm():
+                raise RuntimeError(f"their {name} are not those of the model as it is written")
 
 
-def _check_activations_fit(engine: Engine, data: ImageSet, batch_size: int) -> None:
-    """Adds up what one image's forward pass keeps for the backward pass."""
+def _compiled(eager: Fast, data: ImageSet, batch_size: int) -> Fast:
+    model = eager.train().model
+    fast = Fast(model, data.device, compile_for=batch_size)
+    for seed in range(3):  # CUDA graphs warm up, are recorded, and only then are replayed
+        images = next(data.augmented_batches(batch_size))[0][:batch_size]
+        third = outcome(fast, model, images, seed)
+    # A deep network magnifies rounding errors: in bf16, a first gradient can be off by half.
+    # So the yardstick is what a noise of a few grey levels does to the uncompiled model.
+    expected = outcome(eager, model, images, seed)
+    noisy = outcome(eager, model, images + 0.03 * torch.randn_like(images), seed)
+    for name, value in expected.items():
+        allowed = 0.05 * value.norm() + 2 * (noisy[name] - value).norm()
+        if not (third[name] - value).norm() <= allowed:
+            raise RuntimeError(f"its {name} differ from the uncompiled model's")
+    has_masks = not torch.allclose(outcome(eager, model, images)["logits"], expected["logits"])
+    if has_masks and torch.allclose(outcome(fast, model, images)["logits"], third["logits"]):
+        raise RuntimeError("it repeats its masks")
+    return fast
+
+
+def _check_activations_fit(model: nn.Module, data: ImageSet, batch_size: int) -> None:
+    """Beyond the paper's sizes on a CPU, adds up what one image keeps for the backward pass."""
+    is_large = batch_size * data.pixels > 64 * 32 * 32 or models.count_parameters(model) > 2e6
+    if data.device.type != "cpu" or not is_large:
+        return
     sizes = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -170,8 +148,7 @@ def _check_activations_fit(engine: Engine, data: ImageSet, batch_size: int) -> N
             sizes[tensor.data_ptr()] = tensor.nbytes
         return tensor.detach()
 
-    engine.model.eval()  # so that the probe changes nothing
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        engine.forward(torch.zeros(1, *data.summary.shape))
+        model.eval()(torch.zeros(1, *data.summary.shape))  # in evaluation, it changes nothing
     remedy = "lower --batch-size or --image-size, or take a smaller model"
     devices.check_memory(batch_size * sum(sizes.values()), "a batch's activations", remedy)

@@ -1,33 +1,39 @@
 """What a reader finds in a data set, and which of those images a run uses."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from harness.flags import Settings
 from harness.pixels import Scale
-from harness.settings import DataSettings
 
 
 @dataclass
 class Split:
-    images: np.ndarray  # uint8 (N, H, W, C), or the N paths of files
+    images: np.ndarray  # uint8 (N, H, W, C)
     labels: np.ndarray  # the N class names
     origin: str  # the folder or arrays that it came from
 
     def take(self, chosen: np.ndarray, origin: str) -> "Split":
-        return Split(self.images[chosen], self.labels[chosen], origin)
+        return replace(self, images=self.images[chosen], labels=self.labels[chosen], origin=origin)
+
+
+class Files(Split):
+    """A split that is not read yet: its images are N paths."""
 
 
 @dataclass
-class Found:
+class Splits:
     train: Split
     test: Split | None = None
     val: Split | None = None
     classes: list[str] | None = None  # if the data set has an order of its own
     scale: Scale | None = None  # that of arrays which were not bytes
+    passed_over: Counter[str] = field(default_factory=Counter)  # the unused files of each folder
 
 
-def choose(found: Found, settings: DataSettings) -> tuple[Split, Split, list[str]]:
+def choose(found: Splits, settings: Settings) -> tuple[Split, Split, list[str]]:
     """The images to train on, the images to score on, and the class names."""
     train = found.train
     classes = found.classes or np.unique(train.labels).tolist()
@@ -43,12 +49,8 @@ def choose(found: Found, settings: DataSettings) -> tuple[Split, Split, list[str
         scored = found.val
     elif settings.validate:
         train, scored = _hold_out(train, 10, "a tenth")
-    unknown = np.setdiff1d(scored.labels, classes).tolist()
-    if unknown:
-        raise ValueError(
-            f"class {unknown[0]!r} of {scored.origin} has no training images: "
-            "name the classes alike in both splits"
-        )
+    if unknown := np.setdiff1d(scored.labels, classes).tolist():
+        raise ValueError(f"class {unknown[0]!r} of {scored.origin} has no training images")
     return _first(train, settings.train_size), _first(scored, settings.test_size), classes
 
 
@@ -70,9 +72,7 @@ def _first(split: Split, count: int | None) -> Split:
     if count is None:
         return split
     if count > len(split.labels):
-        raise ValueError(
-            f"{split.origin} has {len(split.labels)} images, not {count}: ask for fewer"
-        )
+        raise ValueError(f"{split.origin} has {len(split.labels)} images, not {count}")
     place = np.empty(len(split.labels))  # within its class, from 0 to 1
     for members in _by_class(split):
         place[members] = np.arange(len(members)) / len(members)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from dropout import Scheme
 from harness import console, devices, flags
-from study import demo, lesson, report, results, runner
+from study import bench, demo, figures, report, results, runner
 from study.paper import EXPERIMENTS
 from train import Settings
 
@@ -23,8 +23,6 @@ NEXT = {
 
 def jobs_of(args: argparse.Namespace) -> list[runner.Job]:
     """The set's runs with the flags applied. Equal runs become one."""
-    if args.seeds < 1:
-        raise ValueError(f"--seeds must be 1 or more, not {args.seeds}")
     runs, refusals = [], []
     for settings in EXPERIMENTS[args.name]:
         try:
@@ -53,11 +51,9 @@ def device_names(args: argparse.Namespace) -> list[str]:
 
 
 def reproduce(args: argparse.Namespace) -> None:
-    if args.name is None and device_names(args)[0].startswith("cuda"):
-        args.name = "all"
-    elif args.name is None:
-        print("Without a CUDA GPU, this runs the demo.\n", file=sys.stderr)
-        args.name = "demo"
+    if args.name is None:
+        args.name = "all" if device_names(args)[0].startswith("cuda") else "demo"
+        print(f"Running {args.name} (all on a CUDA GPU, and otherwise demo).\n", file=sys.stderr)
     jobs = jobs_of(args)
     if args.list:
         for job in jobs:
@@ -67,15 +63,12 @@ def reproduce(args: argparse.Namespace) -> None:
         print(demo.mechanism())
     failed = runner.run_all(jobs, device_names(args))
 
-    finished = [job.folder for job in jobs if job not in failed]
-    runs, _ = results.read_all(args.out)
-    setups, _ = results.group([run for run in runs if run.folder in finished])
-    for setup in setups:
-        print(f"\n{setup.title}. Errors in %:\n{report.score_table(setup)}\n")
-        if args.name == "demo":
-            print(demo.explanation(setup))
-    if finished:
-        report.write(args.out)
+    if finished := [job.folder for job in jobs if job not in failed]:
+        runs = [run for run in report.write(args.out) if run.folder in finished]
+        for setup in results.group(runs)[0]:
+            print(f"\n{setup.title}. Errors in %:\n{report.score_tables(setup)}\n")
+            if args.name == "demo":
+                print(demo.explanation(setup))
         print(f"The report, with its curves: {args.out / 'report.md'}")
     if failed:
         names = [job.folder.name for job in failed]
@@ -94,21 +87,22 @@ def main(argv: list[str] | None = None) -> None:
     add("--gpus", help="keep each of these busy with one run, for example 0,1,2,3")
     add("--out", type=flags.path, default="runs", help="for the runs and report (default: runs)")
     add("--rounds", type=int, default=9, help="of bench (default: 9)")
-    flags.add(parser, Settings())
+    flags.add(parser, Settings)
     args = parser.parse_args(argv)
 
     with console.short_errors():
+        flags.check_positive(args, "seeds", "rounds")
+        if args.list and args.name in ("report", "figures", "bench"):
+            raise ValueError(f"--list goes with a set of runs, and {args.name} is none")
         has_settings = flags.given(args, Settings) or flags.given(args, Scheme)
-        if args.name in ("report", "figures") and has_settings:
+        if has_settings and args.name in ("report", "figures"):
             raise ValueError(f"{args.name} reads all runs in --out, and takes no settings")
         if args.name == "report":
             report.write(args.out)
             print(args.out / "report.md")
         elif args.name == "figures":
-            lesson.draw_all(args.out)
+            figures.draw_all(args.out)
         elif args.name == "bench":
-            from study import bench  # here, since it needs Linux or macOS
-
             bench.run(flags.apply(args, Settings()), args)
         else:
             reproduce(args)

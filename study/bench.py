@@ -1,166 +1,142 @@
 """Times train.py's step beside torchvision's DenseNet, after checking that the two agree.
 
-Each contender has a process of its own, for its memory peak and process settings. They take turns.
+Each contender has a process of its own, and takes turns with ours. Only two exist at a time.
 """
 
-import math
 import resource
-import statistics
 import sys
-import time
 from argparse import Namespace
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache, partial
+from itertools import islice
 from multiprocessing import get_context
-from typing import NamedTuple
+from time import perf_counter
+from typing import Any
 
 import numpy as np
 import psutil
 import torch
+import torchvision
 from torch import nn
 
 from dropout import ARMS
-from harness import devices, models, peer, scoring, speed
+from harness import console, devices, models, speed
 from harness.datasets import ImageSet
-from harness.engine import Engine
-from harness.settings import arm_name
+from harness.folded import folded_forward
 from harness.splits import Split
-from study.report import table
-from train import Settings, make_optimizer, sgd_step
+from train import Settings, evaluate, make_optimizer, train_epoch
+
+COLUMNS = ["step, ms", "memory, MB", "start-up, s", "10,000 tests, s", "300 epochs, h"]
 
 
-@dataclass(frozen=True)
+def in_peer_order(ours: Any) -> nn.Module:
+    modules = nn.ModuleList([ours.stem])
+    for block, transition_or_head in zip(ours.blocks, ours.exits, strict=True):
+        modules.extend([block, transition_or_head])
+    return modules
+
+
+def torchvision_peer(ours: Any) -> nn.Module:
+    """With a CIFAR stem, and the weights of one of our DenseNet-BCs."""
+    n, k = len(ours.blocks[0].layers), ours.stem.out_channels // 2
+    peer = torchvision.models.DenseNet(k, (n, n, n), 2 * k, num_classes=10)
+    peer.features.conv0 = nn.Conv2d(3, 2 * k, 3, padding=1, bias=False)
+    del peer.features[1:4]  # the BatchNorm, ReLU and pool of the ImageNet stem
+    tensors = in_peer_order(ours).state_dict().values()
+    peer.load_state_dict(dict(zip(peer.state_dict(), tensors, strict=True)))
+    return peer
+
+
+def disagreement(ours: nn.Module, peer: nn.Module) -> float:
+    """The largest difference in logits or gradients, plain or folded, in float64."""
+    images = torch.randn(2, 3, 16, 16, dtype=torch.float64)
+    expected, gaps = speed.outcome(peer.double(), peer, images), []
+    for forward in ours.double(), partial(folded_forward, ours):
+        found = speed.outcome(forward, in_peer_order(ours), images)
+        gaps += [(found[name] - expected[name]).abs().max() for name in ("logits", "gradients")]
+    return float(torch.stack(gaps).max())
+
+
+@cache  # a process builds its contender once
 class Contender:
-    name: str
-    settings: Settings
-    is_peer: bool = False
-    plain: bool = False
+    def __init__(self, name: str, settings: Settings, device: torch.device, plain: bool) -> None:
+        self.batch_size = settings.batch_size
+        side, count = settings.image_size or 32, 30 * settings.batch_size
+        images = np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
+        train = Split(images, (np.arange(count) % 10).astype(str), "noise")
+        test = train.take(np.arange(256) % count, "noise")
+        self.data = ImageSet(train, test, list("0123456789"), device, flip=True)
+        shape = self.data.summary.shape
+        model = models.build(settings.model, settings.growth_rate, settings.dropout, 10, shape)
+        if "peer" in name and settings.model.startswith("densenet-bc"):
+            model = torchvision_peer(model)
+        model.to(device)
+
+        memory_before, start = psutil.Process().memory_info().rss, perf_counter()
+        if "peer" not in name:
+            epochs = settings.epochs * 50_000 // count  # as long as a run on CIFAR
+            model = speed.fastest(model, self.data, self.batch_size, epochs, plain)
+        elif name != "peer":
+            model = speed.Fast(model, device, self.batch_size if "compiled" in name else None)
+        self.model, self.optimizer = model, make_optimizer(model, settings)
+        self.time_steps(3)
+        self.start_up = perf_counter() - start
+        unit = 1 if sys.platform == "darwin" else 1024
+        self.memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit - memory_before
+        if device.type == "cuda":
+            torch.cuda.empty_cache()  # forget what autotuning tried
+            self.time_steps(1)
+            self.memory = torch.cuda.memory_reserved(device)
+
+    def time_steps(self, steps: int) -> float:
+        batches = islice(self.data.augmented_batches(self.batch_size), steps)
+        start = perf_counter()
+        train_epoch(self.model, self.optimizer, batches)  # waits for a GPU once, at its end
+        return (perf_counter() - start) / steps
 
 
-class Round(NamedTuple):
-    step: float  # seconds
-    test_image: float  # seconds
-
-
-engine: Engine  # this process's contender
-data: ImageSet
-memory_before: int
-
-
-def build(settings: Settings, side: int) -> nn.Module:
-    return models.build(settings.model, settings.growth_rate, settings.dropout, 10, [3, side, side])
-
-
-def set_up(contender: Contender, device: torch.device) -> float:
-    """Returns the seconds that it takes to compile and prove the step."""
-    global engine, data, memory_before
-    settings = contender.settings
-    side = settings.image_size or 32
-    count = max(4 * settings.batch_size, 256)
-    images = np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
-    split = Split(images, (np.arange(count) % 10).astype(str), "noise")
-    data = ImageSet(split, split, list("0123456789"), device, flip=True)
-    model = build(settings, side)
-    if contender.is_peer and settings.model.startswith("densenet-bc"):
-        model = peer.torchvision_peer(model)
-    elif contender.is_peer:
-        model = nn.Sequential(model)  # ours as written: the wrapper keeps it from being folded
-    optimizer = make_optimizer(model.to(device), settings)
-    memory_before = psutil.Process().memory_info().rss
-    start = now(device)
-    engine = speed.fastest_engine(
-        sgd_step, model, optimizer, data, settings.batch_size, contender.plain
-    )
-    engine.set_learning_rate(settings.lr)
-    if device.type == "cuda":  # forget what autotuning tried
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    return now(device) - start
-
-
-def now(device: torch.device) -> float:
-    torch.get_device_module(device).synchronize()
-    return time.perf_counter()
-
-
-def time_steps(steps: int, batch_size: int) -> float:
-    engine.model.train()
-    tally = scoring.Tally(data.device)
-    start = now(data.device)
-    for _ in range(steps):
-        images, labels = next(data.augmented_batches(batch_size))
-        tally.add(engine.step(images, labels), labels)
-    return (now(data.device) - start) / steps
-
-
-def training_megabytes(batch_size: int) -> float:
-    time_steps(4, batch_size)
-    if data.device.type == "cuda":
-        return torch.cuda.max_memory_reserved() / 1e6
-    unit = 1 if sys.platform == "darwin" else 1024
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit - memory_before) / 1e6
-
-
-def one_round(batch_size: int) -> Round:
-    time_steps(1, batch_size)  # the first step after a wait finds its caches and pages cold
-    step = time_steps(30 if data.device.type == "cuda" else 2, batch_size)
-    start = now(data.device)
-    scoring.evaluate(engine, data.test_batches())
-    return Round(step, (now(data.device) - start) / len(data.test_labels))
+def one_round(name: str, settings: Settings, device: torch.device, plain: bool) -> list[float]:
+    """A value for each of the columns."""
+    contender = Contender(name, settings, device, plain)
+    contender.time_steps(1)  # the first step after a wait finds its caches and pages cold
+    step = contender.time_steps(30 if device.type == "cuda" else 2)
+    start = perf_counter()
+    evaluate(contender.model, contender.data.test_batches())
+    test = (perf_counter() - start) * 10_000 / 256
+    seconds = contender.start_up + 300 * (50_000 / settings.batch_size * step + test)
+    return [1000 * step, contender.memory / 1e6, contender.start_up, test, seconds / 3600]
 
 
 def run(settings: Settings, args: Namespace) -> None:
-    if args.rounds < 2:
-        raise ValueError(f"--rounds must be 2 or more, not {args.rounds}")
     device = devices.pick(args.device)
-    none = replace(settings, dropout=None)
     if settings.model.startswith("densenet-bc"):
-        model = build(none, 16)
-        gap = peer.disagreement(model, peer.torchvision_peer(model))
+        network = models.build(settings.model, settings.growth_rate, None, 10, [3, 16, 16])
+        gap = disagreement(network, torchvision_peer(network))
         print(f"largest difference from torchvision in logits and gradients: {gap:.1e}")
         if not gap < 1e-8:
             raise ValueError("the models disagree, so their times cannot be compared")
-    plain_peer = Contender("peer", none, is_peer=True, plain=True)
-    tuned_peer = Contender("tuned peer", none, is_peer=True)
-    schemes = [settings.dropout]
-    if "densenet" in settings.model and settings.dropout == Settings.dropout and not args.dropout:
-        schemes += [ARMS["none"], ARMS["standard"]]
-    contenders = [plain_peer, tuned_peer] + [
-        Contender(f"ours, {arm_name(scheme)}", replace(settings, dropout=scheme), plain=args.plain)
-        for scheme in schemes
-    ]
-    precision = "with" if devices.has_bf16(device) else "without"
-    print(f"{devices.describe(device)}, {precision} bf16, torch {torch.__version__}")
+    print(f"{devices.describe(device)}, torch {torch.__version__}, bf16 {devices.has_bf16(device)}")
+    others = dict.fromkeys(["peer", "tuned peer", "compiled peer"], ARMS["none"])
+    if "densenet" in settings.model and not args.dropout:
+        others |= {"ours, none": ARMS["none"], "ours, standard": ARMS["standard"]}
 
-    pools, start_up, memory = {}, {}, {}
-    rounds: dict[Contender, list[Round]] = {contender: [] for contender in contenders}
-    with ExitStack() as stack:
-        for contender in contenders:
-            print(f"starting: {contender.name}")
-            pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-            start_up[contender] = pool.submit(set_up, contender, device).result()
-            memory[contender] = pool.submit(training_megabytes, settings.batch_size).result()
-            pools[contender] = pool
-        for _ in range(args.rounds):
-            for contender, pool in pools.items():
-                rounds[contender].append(pool.submit(one_round, settings.batch_size).result())
-
-    steps = {contender: np.array([r.step for r in rounds[contender]]) for contender in contenders}
+    rounds = defaultdict(list)
+    leads = {"ours": 1.0}
+    new_process = partial(ProcessPoolExecutor, 1, get_context("spawn"))
+    with new_process() as ours:
+        ours.submit(one_round, "ours", settings, device, args.plain).result()  # may refuse
+        for name, scheme in others.items():
+            print(f"timing: {name}")
+            with new_process() as other, console.going_on(f"Leaving out the {name}"):
+                turns = [(ours, "ours", settings), (other, name, replace(settings, dropout=scheme))]
+                for process, who, recipe in turns * args.rounds:
+                    turn = process.submit(one_round, who, recipe, device, args.plain)
+                    rounds[who].append(turn.result())
+                ratios = np.array(rounds[name]) / rounds["ours"][-args.rounds :]
+                leads[name] = np.median(ratios[:, 0])
     rows = []
-    for contender in contenders:
-        low, step, high = np.percentile(steps[contender], [25, 50, 75])
-        test = 10_000 * statistics.median(r.test_image for r in rounds[contender])
-        epoch = math.ceil(50_000 / settings.batch_size) * step + test
-        row = {
-            settings.model: contender.name,
-            "ms per step (quartiles)": f"{1e3 * step:.1f} ({1e3 * low:.1f} to {1e3 * high:.1f})",
-            "vs peer": f"{np.median(steps[plain_peer] / steps[contender]):.2f}x",
-            "vs tuned": f"{np.median(steps[tuned_peer] / steps[contender]):.2f}x",
-            "memory, MB": f"{memory[contender]:.0f}",
-            "start-up, s": f"{start_up[contender]:.1f}",
-            "10,000 tests, s": f"{test:.2f}",
-            "300 epochs, h": f"{(start_up[contender] + 300 * epoch) / 3600:.2f}",
-        }
-        rows.append(list(row.values()))
-    print(table(list(row), rows))
+    for name, lead in leads.items():
+        rows.append([name, f"{lead:.2f}x", *(f"{x:.1f}" for x in np.median(rounds[name], axis=0))])
+    print(console.table([settings.model, "our lead", *COLUMNS], rows))

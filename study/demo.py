@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from densenet import DenseBlock
 from dropout import ARMS, Scheme
+from harness.console import table
 from schedules import v3
-from study.report import table
 from study.results import Setup
 
 SCHEMES = {
@@ -55,39 +55,32 @@ def mechanism(n: int = 3, samples: int = 10_000) -> str:
         seen = what_consumers_see(scheme, n, 1, (samples, 1, 1))
         lost = [torch.stack([x[:, i] == 0 for x in seen[i:]]).all(0) for i in range(n + 1)]
         lost_rows.append([label, *(f"{share.float().mean():.0%}" for share in lost)])
-    return "\n\n".join(
-        [
-            f"A dense block of {n} layers. Source 0 is its input, and source i is what layer i "
-            "adds.\nIn the paper's schedule, v3, a consumer keeps a feature map with this chance:",
-            table(["consumer", *sources], survival_rows),
-            f"The features that no consumer sees, and so are lost for good, in {samples:,} draws:",
-            table(["", *sources], lost_rows) + "\n",
-        ]
+    return (
+        f"A dense block of {n} layers. Source 0 is its input, and source i is what layer i adds.\n"
+        "In the paper's schedule, v3, a consumer keeps a feature map with this chance:\n\n"
+        f"{table(['consumer', *sources], survival_rows)}\n\n"
+        f"The features that no consumer sees, and so are lost for good, in {samples:,} draws:\n\n"
+        f"{table(['', *sources], lost_rows)}\n"
     )
 
 
 def explanation(setup: Setup) -> str:
-    def mean(arm: str, metric: str) -> float:
-        return statistics.mean(result.scores[metric] for result in setup.arms[arm])
-
     settings, data = setup.example.settings, setup.example.config.data
     steps = settings.epochs * math.ceil(data.train_images / settings.batch_size)
     seeds = min(map(len, setup.arms.values()))
-    fits, shifts = [], []
-    for arm in setup.arms:
-        errors = [row.train_error for result in setup.arms[arm] for row in result.log]
+    fits = []
+    for arm, runs in setup.arms.items():
+        errors = [row.train_error for result in runs.values() for row in result.log]
         fits.append(f"{arm} {statistics.mean(errors):.1f}%")
-        change = mean(arm, "test_error_reestimated") - mean(arm, "test_error")
-        shifts.append(f"{arm} {change:+.1f}")
-    best = min(mean(arm, "test_error") for arm in setup.arms)
-    standard_error = math.sqrt(best * (100 - best) / data.test_images)
+    error = setup.example.scores["test_error"]
+    standard_error = math.sqrt(error * (100 - error) / data.test_images)
     points = [
         f"This does not test the paper's ranking: each arm took {steps:,} steps, against the "
         "paper's 234,600. Masks slow learning, which costs most in a short run. Training error, "
         f"averaged over the run: {', '.join(fits)}.",
-        f"Seeds: {seeds}. With {data.test_images:,} {setup.held_out} images, an error is uncertain "
+        f"Seeds: {seeds}. With {data.test_images:,} {data.held_out} images, an error is uncertain "
         f"by ±{standard_error:.1f} points. Another seed or CPU can change the order: see --seeds.",
         "BatchNorm learns its statistics on masked features, and then meets unmasked ones: the "
-        f"variance shift. Re-estimating them moved the errors, in points, by: {', '.join(shifts)}.",
+        "variance shift. What re-estimating them gains in the table is its cost.",
     ]
     return "".join(textwrap.fill(f"- {p}", 96, subsequent_indent="  ") + "\n" for p in points)

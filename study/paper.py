@@ -1,6 +1,8 @@
-"""The paper's runs, published errors and claims, as data."""
+"""The paper's runs and published errors, as data."""
 
+import csv
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from dropout import ARMS, Scheme
@@ -56,20 +58,10 @@ TABLES = {
     ),
 }
 
-_ERRORS = {  # in %, on CIFAR-10 and CIFAR-100. We do not have those of Tables 2 to 4.
-    BC76: {"none": (5.21, 24.09), "standard": (5.56, 24.75), "specialized": (4.94, 23.90)},
-    BC100: {"none": (4.73, 23.22), "standard": (5.01, 23.80), "specialized": (4.51, 22.33)},
-    BC148: {"none": (4.31, 20.76), "standard": (4.60, 22.28), "specialized": (3.90, 19.75)},
-    "alexnet": {"none": (10.32, 38.71), "specialized": (9.78, 35.42)},
-    "vgg-16": {"none": (8.39, 35.04), "specialized": (7.25, 33.71)},
-    "resnet-110": {"none": (6.41, 27.22), "specialized": (5.45, 25.46)},
-    "resnet-164": {"none": (5.46, 24.33), "specialized": (4.38, 23.36)},
-}
-PUBLISHED = {
-    run(data, model, arm): error
-    for model, arms in _ERRORS.items()
-    for arm, errors in arms.items()
-    for data, error in zip(DATASETS, errors, strict=True)
+PUBLISHED = {  # the test errors of Tables 1 and 5, in %. We do not have those of Tables 2 to 4.
+    run(dataset, row["model"], row["dropout"]): float(row[dataset])
+    for row in csv.DictReader(Path(__file__).with_name("published.csv").read_text().splitlines())
+    for dataset in DATASETS
 }
 RESNET_1001 = {C10: 4.92, C100: 22.71}
 
@@ -85,10 +77,16 @@ PARAMETERS = {
     "resnet-164": (1_703_258, 1_726_388),
 }
 
+
+def rates(model: str) -> tuple[float, ...]:
+    """Those of the 300 epochs. A run with others came from edited code."""
+    first = 0.01 if model == "resnet-110" else 0.1
+    return (first,) + (0.1,) * 149 + (0.01,) * 75 + (0.001,) * 75
+
+
 _DEMO = Settings(dataset="digits", model="densenet-bc-22", train_size=256)
-_QUICK = Settings(
-    model="densenet-bc-40", epochs=150, train_size=2000, test_size=2000, image_size=16
-)
+_SMALL_CIFAR = Settings(train_size=2000, test_size=2000, image_size=16)
+_QUICK = replace(_SMALL_CIFAR, model="densenet-bc-40", epochs=150)
 _HEADLINE_FIRST = "table1", "table4", "table3", "table2", "table5"
 EXPERIMENTS = {
     "demo": [replace(_DEMO, dropout=scheme) for scheme in ARMS.values()],
@@ -96,59 +94,4 @@ EXPERIMENTS = {
     **{name: table.runs() for name, table in TABLES.items()},
     "figure5": [run(C10, BC148, "specialized"), run(C10, BC148, "none")],
     "all": list(dict.fromkeys(cell for name in _HEADLINE_FIRST for cell in TABLES[name].runs())),
-}
-
-
-class Gap(NamedTuple):
-    """The paper says that the errors in `higher` add up to more than those in `lower`."""
-
-    higher: list[Settings | float]
-    lower: list[Settings | float]
-    metric: str = "test_error"
-
-
-def _ranking(number: int, best: str, worst: str | None = None) -> dict[str, list[Gap]]:
-    """The claim, for each row of a table, that one column is best and another worst."""
-    claims = {}
-    table = TABLES[f"table{number}"]
-    for dataset, model in table.rows:
-        cells = table.cells(dataset, model)
-        text = f"Table {number}, {model}, {dataset}: {best} is best"
-        gaps = [Gap([cells[other]], [cells[best]]) for other in cells if other != best]
-        if worst:  # Table 4 ranks the worst among the three non-uniform schedules
-            text += f", {worst} worst"
-            between = [other for other in cells if other not in (best, worst, "uniform")]
-            gaps += [Gap([cells[worst]], [cells[other]]) for other in between]
-        claims[text] = gaps
-    return claims
-
-
-def _gain_grows(shallow: str, deep: str) -> Gap:
-    """none(deep) - specialized(deep) > none(shallow) - specialized(shallow), on CIFAR-100."""
-    higher: list[Settings | float] = [run(C100, deep, "none"), run(C100, shallow, "specialized")]
-    return Gap(higher, [run(C100, deep, "specialized"), run(C100, shallow, "none")])
-
-
-def _figure5(train_metric: str) -> list[Gap]:
-    specialized, none = EXPERIMENTS["figure5"]
-    return [Gap([specialized], [none], train_metric), Gap([none], [specialized])]
-
-
-CLAIMS = {
-    **_ranking(1, best="specialized"),
-    "Table 1, cifar100: the gain over no dropout grows with depth": [
-        _gain_grows(BC76, BC100),
-        _gain_grows(BC100, BC148),
-    ],
-    f"Table 1: specialized {BC100} beats the published ResNet-1001": [
-        Gap([error], [run(data, BC100, "specialized")]) for data, error in RESNET_1001.items()
-    ],
-    **_ranking(2, best="pre"),
-    **_ranking(3, best="channel", worst="layer"),
-    **_ranking(4, best="v3", worst="v2"),
-    **_ranking(5, best="specialized"),
-    "Figure 5: higher training error (masks on), lower test error": _figure5("train_error"),
-    "Figure 5: higher training error (masks off), lower test error": _figure5(
-        "train_error_masks_off"
-    ),
 }

@@ -2,14 +2,16 @@
 
 import csv
 import re
-import statistics
 import sys
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
+from statistics import mean, stdev
 
-from harness.settings import arm_name
-from study import curves, paper, results, verdicts
-from study.results import Result, Setup, printable
+from harness.console import table
+from harness.flags import arm_name
+from study import claims, figures, paper, results
+from study.results import Result, Seeds, Setup, printable
 from train import Settings
 
 METRICS = {
@@ -23,7 +25,7 @@ LEGEND = (
     "result. *With BN re-estimated* is that error once BatchNorm's statistics are recomputed with "
     "the masks off; what it gains is the cost of variance shift. The training error with the masks "
     "on is the last epoch's running error, on augmented images; with the masks off it is measured "
-    "like the test error."
+    "like the test error. A *paired difference* is taken seed by seed."
 )
 
 
@@ -33,54 +35,61 @@ def escape(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&#~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line)
 
 
-def table(header: list[str], rows: list[list[str]]) -> str:
-    """Padded, so that it reads well in a terminal too."""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    rule = ["-" * width for width in widths]
-    lines = [" | ".join(map(str.ljust, cells, widths)) for cells in [header, rule, *rows]]
-    return "\n".join(f"| {line} |" for line in lines)
-
-
-def spread(seeds: list[Result], metric: str = "test_error") -> str:
-    values = [result.scores[metric] for result in seeds]
+def spread(values: list[float], sign: str = "") -> str:
     if len(values) == 1:
-        return f"{values[0]:.2f}"
-    return f"{statistics.mean(values):.2f} ± {statistics.stdev(values):.2f}"
+        return f"{values[0]:{sign}.2f}"
+    return f"{mean(values):{sign}.2f} ± {stdev(values):.2f}"
 
 
-def score_table(setup: Setup) -> str:
-    header = ["dropout", "seeds", *(label.format(setup.held_out) for label in METRICS.values())]
+def errors(seeds: Seeds, metric: str = "test_error") -> str:
+    return spread([result.scores[metric] for result in seeds.values()])
+
+
+def score_tables(setup: Setup) -> str:
+    """Each arm's errors, and the difference between any two arms that share seeds."""
+    labels = [label.format(setup.example.config.data.held_out) for label in METRICS.values()]
     rows = [
-        [escape(arm), str(len(seeds)), *(spread(seeds, metric) for metric in METRICS)]
+        [escape(arm), str(len(seeds)), *(errors(seeds, metric) for metric in METRICS)]
         for arm, seeds in setup.arms.items()
     ]
-    return table(header, rows)
+    text = table(["dropout", "seeds", *labels], rows)
+    pairs = []
+    for (arm, runs), (later_arm, later) in combinations(setup.arms.items(), 2):
+        shared = sorted(runs.keys() & later.keys())
+        gaps = [later[n].scores["test_error"] - runs[n].scores["test_error"] for n in shared]
+        if gaps:
+            pairs.append([escape(f"{later_arm} minus {arm}"), str(len(gaps)), spread(gaps, "+")])
+    if pairs:
+        text += "\n\n" + table(["paired difference", "seeds", labels[0]], pairs)
+    return text
 
 
 def setup_section(setup: Setup, root: Path) -> list[str]:
     figure = f"report-{setup.file_name}"
-    curves.draw(setup).savefig(root / figure, dpi=90)
-    machines = {result.machines for result in setup.runs}
-    return [
-        f"### {escape(setup.title)}",
-        score_table(setup),
-        escape(f"Run on {'; '.join(sorted(machines))}."),
-        f"![Errors per epoch]({figure})",
-    ]
+    figures.curves(setup).savefig(root / figure, dpi=90)
+    config, data = setup.example.config, setup.example.config.data
+    machines = {m for seeds in setup.arms.values() for r in seeds.values() for m in r.machines}
+    details = f"{config.parameters:,} parameters; mean rate {mean(setup.example.rates):.3g}; "
+    details += f"{data.test_images:,} {data.held_out} images; data fingerprint {data.fingerprint}. "
+    details += f"Run on {'; '.join(sorted(machines))}."
+    picture = f"![Errors per epoch]({figure})"
+    return [f"## {escape(setup.title)}", score_tables(setup), escape(details), picture]
 
 
 def paper_section(setups: list[Setup]) -> list[str]:
-    ours: dict[Settings, list[Result]] = {}  # by their settings with seed 0
+    ours: dict[Settings, Seeds] = {}  # by their settings with seed 0
     for setup in setups:
-        for result in setup.runs:
-            if result.is_papers:
-                ours.setdefault(replace(result.settings, seed=0), []).append(result)
+        for seeds in setup.arms.values():
+            example = next(iter(seeds.values()))
+            if example.is_papers():  # of a plain arm and a fast one, that with more seeds counts
+                key = replace(example.settings, seed=0)
+                ours[key] = max(ours.get(key, {}), seeds, key=len)
 
     def cell(settings: Settings) -> str:
         published = f"{paper.PUBLISHED[settings]:.2f}" if settings in paper.PUBLISHED else "–"
         if settings not in ours:
             return published
-        return f"**{spread(ours[settings])}** (n={len(ours[settings])}) / {published}"
+        return f"**{errors(ours[settings])}** (n={len(ours[settings])}) / {published}"
 
     parts = [
         "## The paper's experiments",
@@ -96,36 +105,35 @@ def paper_section(setups: list[Setup]) -> list[str]:
     return parts + claims_section(ours)
 
 
-def claims_section(ours: dict[Settings, list[Result]]) -> list[str]:
-    scores = {s: {r.settings.seed: r.scores for r in seeds} for s, seeds in ours.items()}
+def claims_section(ours: dict[Settings, Seeds]) -> list[str]:
     rows = []
-    for claim, gaps in paper.CLAIMS.items():
-        values = [verdicts.per_seed(gap, scores) for gap in gaps]
+    for claim, gaps in claims.CLAIMS.items():
+        values = [gap.per_seed(ours) for gap in gaps]
         if any(values):
-            means = [f"{statistics.mean(gap):+.2f}" if gap else "–" for gap in values]
-            rows.append([claim, verdicts.verdict(values), ", ".join(means)])
+            means = [f"{mean(gap):+.2f}" if gap else "–" for gap in values]
+            rows.append([claim, claims.verdict(values), ", ".join(means)])
     parts = ["### Claims"]
     if rows:
         header = ["claim", "verdict", "gaps in points (+ is the paper's sign)"]
-        parts += [verdicts.METHOD, table(header, rows)]
-    untested = len(paper.CLAIMS) - len(rows)
-    return parts + [f"{untested} of the paper's {len(paper.CLAIMS)} claims have no runs yet."]
+        parts += [claims.METHOD, table(header, rows)]
+    untested = len(claims.CLAIMS) - len(rows)
+    return parts + [f"{untested} of the paper's {len(claims.CLAIMS)} claims have no runs yet."]
 
 
 def write_csv(runs: list[Result], path: Path) -> None:
-    columns = ["run", *vars(Settings()), "parameters", "epochs_done", *METRICS]
+    rows = []
+    for result in runs:
+        row = {"run": result.name} | vars(result.settings)
+        row["dropout"] = arm_name(result.settings.dropout)
+        row["parameters"] = result.config.parameters
+        row["epochs_done"] = len(result.log)
+        row |= {metric: result.scores.get(metric) for metric in METRICS}
+        row["train_seconds"] = round(sum(epoch.train_seconds for epoch in result.log), 1)
+        row["machines"] = "; ".join(sorted(result.machines))
+        row["held_out"] = result.config.data.held_out
+        rows.append(map(as_text, row.values()))
     with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, [*columns, "train_seconds", "machines"], lineterminator="\n")
-        writer.writeheader()
-        for result in runs:
-            row = vars(result.settings) | result.scores
-            row["run"] = result.name
-            row["dropout"] = arm_name(result.settings.dropout)
-            row["parameters"] = result.config.parameters
-            row["epochs_done"] = len(result.log)
-            row["train_seconds"] = round(sum(epoch.train_seconds for epoch in result.log), 1)
-            row["machines"] = result.machines
-            writer.writerow({key: as_text(value) for key, value in row.items()})
+        csv.writer(file, lineterminator="\n").writerows([row.keys(), *rows])
 
 
 def as_text(value: object) -> str:
@@ -134,29 +142,22 @@ def as_text(value: object) -> str:
     return f"'{text}" if text.startswith(tuple("=+-@\t\r")) else text
 
 
-def write(root: Path) -> None:
+def write(root: Path) -> list[Result]:
     runs, unreadable = results.read_all(root)
     for name, reason in unreadable.items():
         print(f"left out of the report: {name}: {reason}", file=sys.stderr)
     if not runs:
         raise ValueError(f"there are no runs in {root} to report on")
     setups, left_out = results.group(runs)
-    papers = [setup for setup in setups if any(result.is_papers for result in setup.runs)]
-    others = [setup for setup in setups if setup not in papers]
-
-    of_paper = paper_section(papers)
-    for setup in papers:
-        of_paper += setup_section(setup, root)
-    of_others = []
-    if others:
-        of_others = ["## Other runs", "These differ from the paper in data, size or recipe."]
-    for setup in others:
-        of_others += setup_section(setup, root)
-    parts = ["# Results", LEGEND]
-    parts += of_paper + of_others if papers else of_others + of_paper
+    sections = [part for setup in setups for part in setup_section(setup, root)]
+    if any(result.scores and result.is_papers() for result in runs):
+        parts = ["# Results", LEGEND, *paper_section(setups), *sections]
+    else:
+        parts = ["# Results", LEGEND, *sections, *paper_section(setups)]
     rows = [[escape(name), escape(why)] for name, why in sorted((left_out | unreadable).items())]
     if rows:
         parts += ["## Not counted", table(["folder", "reason"], rows)]
     parts.append("Every run, with its settings: [report.csv](report.csv).\n")
     (root / "report.md").write_text("\n\n".join(parts), encoding="utf-8")
     write_csv(runs, root / "report.csv")
+    return runs

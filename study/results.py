@@ -1,102 +1,85 @@
 """Reads the run folders below a root, and sorts them into runs that may be compared."""
 
 import re
-import zlib
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from dropout import ARMS
-from harness import runfiles
-from harness.settings import BUILT_IN, arm_name, changes, held_out_name, short_name
+from harness import storage
+from harness.datasets import BUILT_IN
+from harness.flags import arm_name, changes
+from harness.storage import rounded
 from study import paper
 from train import Settings
 
-SAID_OTHERWISE = ("epochs", "train_size", "test_size", "image_size", "validate", "test_set")
 
-
-@dataclass
 class Result:
-    folder: Path
-    name: str
-    settings: Settings
-    config: runfiles.Config
-    log: list[runfiles.Epoch]
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder, self.name = folder, name
+        self.config = config = storage.read_config(folder)
+        self.settings = Settings(**config.settings)
+        if (folder / "log.csv").exists():
+            self.log = storage.read_log(folder)
+        else:
+            self.log = storage.read_checkpoint(folder, config).log
+        self.rates = [row.lr for row in self.log]
+        self.arm = arm_name(self.settings.dropout)
+        if {machine.precision for machine in config.machines} == {"fp32 plain"}:
+            self.arm += ", plain"
+        self.machines = {
+            f"{m.device}, {m.precision}, torch {m.torch}" + (f", code {m.code}" if m.code else "")
+            for m in config.machines
+        }
+        self.scores: dict[str, float] = {}  # empty until the run is finished
+        if config.final:
+            if [row.epoch for row in self.log] != list(range(1, self.settings.epochs + 1)):
+                raise ValueError("log.csv does not have each epoch once")
+            self.scores = {"train_error": self.log[-1].train_error} | asdict(config.final)
 
-    @property
-    def scores(self) -> dict[str, float]:
-        """Empty until the run is finished."""
-        if not self.config.final:
-            return {}
-        return {"train_error": self.log[-1].train_error} | asdict(self.config.final)
-
-    @property
-    def machines(self) -> str:
-        return "; ".join(
-            f"{m.device}, {m.precision}, torch {m.torch}" for m in self.config.machines
-        )
-
-    @property
     def is_papers(self) -> bool:
         """A data set named cifar10 or cifar100 has passed the official MD5 sums."""
-        if replace(self.settings, seed=0) not in paper.EXPERIMENTS["all"]:
-            return False
-        return self.config.parameters in paper.PARAMETERS[self.settings.model]
+        return (
+            replace(self.settings, seed=0) in paper.EXPERIMENTS["all"]
+            and self.config.parameters in paper.PARAMETERS[self.settings.model]
+            and (self.settings.batch_size, self.settings.weight_decay) == (64, 1e-4)
+            and rounded(self.rates) == rounded(paper.rates(self.settings.model))
+        )
 
 
-@dataclass
+Seeds = dict[int, Result]  # the runs of one arm, by their seed
+
+
 class Setup:
-    """Finished runs that differ only in their dropout and seed."""
+    """Finished runs that differ only in their dropout, seed and precision."""
 
-    example: Result
-    arms: dict[str, list[Result]] = field(default_factory=dict)
+    def __init__(self, example: Result, others: Iterable["Setup"]) -> None:
+        self.example = example
+        self.arms: dict[str, Seeds] = {}
+        settings, data = example.settings, example.config.data
+        title = f"{settings.model} on {Path(settings.dataset).name or settings.dataset}, "
+        title += f"{data.train_images:,} images at {data.shape[2]}x{data.shape[1]}, "
+        title += f"{settings.epochs} epochs"
+        for key, value in _recipe(settings):
+            title += f", {key}" if value is True else f", {key} {value}"
+        if data.held_out == "validation":
+            title += ", validation"
+        self.name = re.sub(r"[^0-9a-z]+", "-", title.lower().replace(",", ""))[:150]
+        # Other pixels, rates or parameters can hide behind the same words.
+        number = 1 + sum(other.name == self.name for other in others)
+        self.title = printable(title if number == 1 else f"{title} ({number})")
+        self.file_name = f"{self.name}.png" if number == 1 else f"{self.name}.{number}.png"
 
-    @property
-    def runs(self) -> list[Result]:
-        return [result for seeds in self.arms.values() for result in seeds]
 
-    @property
-    def held_out(self) -> str:
-        return held_out_name(self.example.settings.validate)
-
-    @property
-    def title(self) -> str:
-        """Says all that can tell two setups apart."""
-        settings, config = self.example.settings, self.example.config
-        _, height, width = config.data.shape
-        dataset = Path(settings.dataset).name or settings.dataset
-        if settings.dataset not in BUILT_IN:
-            dataset += f" #{config.data.fingerprint[:6]}"
-        parts = [
-            f"{settings.model} ({config.parameters:,} parameters), {settings.epochs} epochs",
-            f"{config.data.train_images:,} images of {dataset} at {width}x{height}",
-            f"{config.data.test_images:,} {self.held_out} images",
-        ]
-        for key, value in changes(settings).items():
-            if key not in SAID_OTHERWISE:
-                parts.append(key if value is True else f"{key} {value}")
-        return printable(", ".join(parts))
-
-    @property
-    def file_name(self) -> str:
-        settings = self.example.settings
-        dataset = re.sub(r"[^0-9A-Za-z]", "_", short_name(settings.dataset))[:40]
-        checksum = zlib.crc32(f"{self.title} {self.example.config.data.fingerprint}".encode())
-        return f"{dataset}-{settings.model}-{checksum:08x}.png"
+def _recipe(settings: Settings) -> list[tuple[str, object]]:
+    """Where it differs from the paper's, apart from its length and its choice of images."""
+    said_otherwise = "epochs", "train_size", "test_size", "image_size", "validate", "test_set"
+    return [(key, value) for key, value in changes(settings).items() if key not in said_otherwise]
 
 
 def printable(text: str) -> str:
     """A file's name need not be valid text."""
     return text.encode(errors="backslashreplace").decode()
-
-
-def _read(folder: Path, name: str) -> Result:
-    config = runfiles.read_config(folder)
-    log = runfiles.read_log(folder)
-    settings = Settings(**config.settings)
-    if config.final and [row.epoch for row in log] != list(range(1, settings.epochs + 1)):
-        raise ValueError(f"log.csv does not have each of the {settings.epochs} epochs once")
-    return Result(folder, name, settings, config, log)
 
 
 def read_all(root: Path) -> tuple[list[Result], dict[str, str]]:
@@ -105,7 +88,7 @@ def read_all(root: Path) -> tuple[list[Result], dict[str, str]]:
     for folder in _run_folders(root, seen=set()):
         name = folder.relative_to(root).as_posix()
         try:
-            results.append(_read(folder, name))
+            results.append(Result(folder, name))
         except (ValueError, TypeError, OSError) as error:
             unreadable[name] = str(error)
     return results, unreadable
@@ -124,30 +107,30 @@ def _run_folders(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def group(results: list[Result]) -> tuple[list[Setup], dict[str, str]]:
-    """The setups, and why each of the other runs does not count."""
+    """The setups, from the largest down, and why each of the other runs does not count."""
     setups: dict[object, Setup] = {}
     left_out = {}
-    for result in sorted(results, key=_none_standard_specialized_then_others):
-        settings, config = result.settings, result.config
-        if not config.final:
+    for result in sorted(results, key=_order):
+        settings, data = result.settings, result.config.data
+        if not result.scores:
             left_out[result.name] = f"unfinished, {len(result.log)} of {settings.epochs} epochs"
             continue
         # The fingerprint stands for the images, however their path and sizes were spelled.
         dataset = settings.dataset if settings.dataset in BUILT_IN else ""
-        recipe = replace(settings, dropout=None, seed=0, dataset=dataset, test_set=None)
-        recipe = replace(recipe, train_size=None, test_size=None, image_size=None)
-        key = recipe, config.data.fingerprint, config.parameters
-        seeds = setups.setdefault(key, Setup(result)).arms.setdefault(
-            arm_name(settings.dropout), []
-        )
-        twins = [other for other in seeds if other.settings.seed == settings.seed]
-        if twins:
-            left_out[result.name] = f"the same settings and seed as {twins[0].name}"
-        else:
-            seeds.append(result)
-    return sorted(setups.values(), key=lambda setup: setup.title), left_out
+        images = dataset, data.fingerprint, data.held_out
+        network = settings.model, result.config.parameters
+        key = images, network, rounded(result.rates), *_recipe(settings)
+        if key not in setups:
+            setups[key] = Setup(result, setups.values())
+        first = setups[key].arms.setdefault(result.arm, {}).setdefault(settings.seed, result)
+        if first is not result:
+            left_out[result.name] = f"the same settings and seed as {first.name}"
+    return list(setups.values()), left_out
 
 
-def _none_standard_specialized_then_others(result: Result) -> tuple[int, str]:
-    arm = arm_name(result.settings.dropout)
-    return (list(ARMS).index(arm) if arm in ARMS else len(ARMS)), arm
+def _order(result: Result) -> tuple[int, int, str]:
+    """The most work first. Then none, standard, specialized, and the other arms by name."""
+    _, height, width = result.config.data.shape
+    pixels = result.settings.epochs * result.config.data.train_images * height * width
+    rank = [*ARMS, result.arm].index(result.arm)
+    return -pixels * result.config.parameters, rank, result.arm

@@ -52,16 +52,15 @@ def load(dataset, **options):
     return datasets.load(train.Settings(dataset=str(dataset), **options), Path("data"), CPU)
 
 
-def engine_for(model, data, batch_size, plain=False, step=train.sgd_step):
-    optimizer = train.make_optimizer(model.to(data.device), train.Settings())
-    return speed.fastest_engine(step, model, optimizer, data, batch_size, plain)
+def fastest(network, data, batch_size, plain=False):
+    """The model and the optimizer, as `train.train` makes them for a run of one epoch."""
+    model = speed.fastest(network.to(data.device), data, batch_size, 1, plain)
+    return model, train.make_optimizer(model, train.Settings())
 
 
-def train_epoch(engine, data, batch_size, rate):
-    engine.set_learning_rate(rate)
-    engine.model.train()
-    for batch in data.augmented_batches(batch_size):
-        engine.step(*batch)
+def train_on(model, optimizer, batches, rate):
+    optimizer.param_groups[0]["lr"] = rate
+    train.train_epoch(model, optimizer, batches)
 
 
 def run(*flags):

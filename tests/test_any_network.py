@@ -12,8 +12,9 @@ from torch import nn
 import dropout
 from densenet import DenseNet
 from dropout import ARMS, Scheme, SourceDropout, add_pre_dropout, add_specialized_dropout
-from harness import models, peer
+from harness import models
 from harness.convnets import CONVNETS, BasicUnit, BottleneckUnit
+from study import bench
 
 X = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
@@ -101,7 +102,7 @@ def test_a_site_whose_axes_cannot_be_known_is_refused():
 @pytest.mark.parametrize("library", ["torchvision", "timm"])
 def test_their_densenet_with_the_method_equals_ours(library, memory_efficient, min_survival):
     model = DenseNet(22, dropout=Scheme(min_survival=min_survival))
-    theirs = peer.torchvision_peer(model)
+    theirs = bench.torchvision_peer(model)
     if library == "timm":
         weights = theirs.state_dict()
         theirs = timm.models.DenseNet(12, (3, 3, 3), 10, memory_efficient=memory_efficient)
@@ -111,9 +112,9 @@ def test_their_densenet_with_the_method_equals_ours(library, memory_efficient, m
         theirs.load_state_dict(dict(tensors))
     for module in theirs.modules():
         module.memory_efficient = memory_efficient
-    assert peer.disagreement(model, theirs) > 1e-3, "ours has its masks on"
+    assert bench.disagreement(model, theirs) > 1e-3, "ours has its masks on"
     add_specialized_dropout(theirs, min_survival)
-    assert peer.disagreement(model, theirs) < 1e-5  # 1 / survival is an fp32 number
+    assert bench.disagreement(model, theirs) < 1e-5  # 1 / survival is an fp32 number
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from torchvision.models.feature_extraction import create_feature_extractor
 
 from densenet import DenseBlock, DenseNet
 from dropout import ARMS
-from harness import models, peer
+from harness import models
+from study import bench
 
 
 def composite_function(layer, x):
@@ -55,7 +56,7 @@ def test_logits_and_gradients_equal_torchvisions(depth):
     model = DenseNet(depth, dropout="none")
     for parameter in model.parameters():  # so that a mixed-up BatchNorm would show
         parameter.data += 0.05 * torch.randn_like(parameter)
-    assert peer.disagreement(model, peer.torchvision_peer(model)) < 1e-9
+    assert bench.disagreement(model, bench.torchvision_peer(model)) < 1e-9
 
 
 @pytest.mark.parametrize(

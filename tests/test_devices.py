@@ -38,8 +38,8 @@ def machine(monkeypatch):
         (("535.1", 1), "cannot use the Tesla Z with driver 535.1.*driver 580"),
         (("590.1", 0), "cannot use the Tesla Z.*install a build"),  # torch was built without CUDA
         ((None, 1), "cannot use the GPU"),  # a container without nvidia-smi
-        (("580.1", 1, (7, 0)), "no kernels for the Tesla Z.*Turing"),
-        (("580.1", 1, (12, 0), ["sm_80", "sm_90"]), "no kernels"),
+        (("580.1", 1, (7, 0)), "cannot use the Tesla Z.*Turing"),
+        (("580.1", 1, (12, 0), ["sm_80", "sm_90"]), "cannot use the Tesla Z"),
     ],
 )
 def test_an_unusable_gpu_stops_every_command_once_with_the_remedy(machine, gpu, cause):
@@ -67,7 +67,9 @@ def test_the_cpu_still_trains_beside_it(machine, monkeypatch):
 def test_a_usable_gpu_is_the_default(machine, capability):
     machine("580.1", 2, capability)
     assert devices.pick(None).type == "cuda" and devices.pick("cuda:1").index == 1
-    with pytest.raises(ValueError, match="the last is cuda:1"):
+    with pytest.raises(
+        ValueError, match="no device .cuda:2. here: choose from cpu, cuda:0, cuda:1"
+    ):
         devices.pick("cuda:2")
 
 

@@ -11,7 +11,7 @@ from conftest import ROOT, assert_rate
 import train
 from densenet import DenseNet
 from schedules import v3
-from study import lesson, report
+from study import figures, report
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 METHOD, *EXAMPLES = [
@@ -61,9 +61,9 @@ def test_the_committed_report_is_what_the_committed_logs_give():
 def test_one_command_draws_the_lessons_pictures_beside_the_runs():
     flags = "--dataset=digits --model=densenet-bc-10 --epochs=1 --device=cpu"
     train.main(flags.split())
-    lesson.draw_all(Path("runs"))
+    figures.draw_all(Path("runs"))
     drawn = {path.stem.split("-")[0] for path in Path("runs/figures").iterdir()}
-    assert drawn == {path.stem for path in (ROOT / "docs/figures").iterdir()}
+    assert drawn == {path.stem for path in (ROOT / "docs/figures").glob("*.png")}
 
 
 def test_the_reuse_map_has_a_row_per_consumer_and_a_column_per_source():
@@ -71,4 +71,4 @@ def test_the_reuse_map_has_a_row_per_consumer_and_a_column_per_source():
     weight = model.blocks[1].layers[2][2].weight.data  # consumer 3 reads 30 + 12 + 12 channels
     weight.zero_()[:, 30:42] = -1
     expected = torch.tensor([0, 54 / 12, 0, torch.nan])
-    torch.testing.assert_close(lesson.reuse_map(model)[2], expected, equal_nan=True)
+    torch.testing.assert_close(figures.reuse_map(model)[2], expected, equal_nan=True)

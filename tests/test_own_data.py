@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import struct
 import unicodedata
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +16,9 @@ from conftest import TINY, interrupt, load, on_call, refusal, run
 from PIL import Image
 
 import train
-from harness import pixels, runfiles
+from harness import pixels, storage
+from study import report
+from study.__main__ import main as reproduce
 from trained import load_run
 
 COLOUR = np.random.default_rng(0).integers(256, size=(18, 10, 12, 3), dtype=np.uint8)
@@ -117,7 +121,7 @@ def test_a_class_may_be_called_train():
 
 def test_transparency_is_white():
     Image.new("RGBA", (8, 8), (9, 9, 9, 0)).save("clear.png")
-    assert (np.asarray(pixels.read_file("clear.png", (8, 8), None)) == 255).all()
+    assert (pixels.read_files(["clear.png"], (8, 8), None, True)[0] == 255).all()
 
 
 def test_mixed_sizes_are_scaled_and_cropped_to_the_usual_size_or_to_32():
@@ -212,11 +216,13 @@ def test_label_forms_give_the_same_labels(y):
         ({"y": LABELS / 2}, "not whole numbers"),
         ({"y": LABELS * 0}, "only one class"),
         ({"x": COLOUR.reshape(18, -1)}, r"\(15, 360\)"),
-        ({"x": COLOUR / 60 - 2}, "run from -2 to 2.25: scale them"),
+        ({"x": COLOUR / 60 - 2}, "lose their contrast when read as 0..255"),
         ({"x": COLOUR * np.nan}, "nan"),
         ({"x": np.zeros((18, 200, 200), np.uint8)}, "too large.*down with --image-size 32"),
         ({"x": np.zeros((18, 7, 7), np.uint8)}, "too small.*--image-size"),
-        ({"x_test": COLOUR[15:] / 255}, "save all splits on one scale"),
+        ({"x_test": COLOUR[15:] / 255}, "x_test.*lose their contrast.*scale all splits"),
+        ({"x": (COLOUR > 99) * 255, "x_test": (COLOUR[15:] > 99) * 1.0}, "x_test.*are blank"),
+        ({"x": COLOUR[..., [0, 1, 2, 0]]}, "fourth channel may be a band or transparency"),
         ({"x_train": None, "y_train": None}, "it has x_test, y_test.*np.savez"),
     ],
 )
@@ -257,6 +263,8 @@ def put(*folders, count=5):
         ("train/a train/b valid/a valid/b test", "set/train", "set/valid"),
         ("train/a/images train/b/images val/a/images val/b/x test/images", "set/train", "set/val"),
         ("train/a train/b val/a val/b test/a test/b", "set/train", "set/test"),
+        ("train/a train/b val/a val/b latest/a latest/b", "set/train", "set/val"),
+        ("myTrain/a myTrain/b TEST2/a TEST2/b interval/a", "set/myTrain", "set/TEST2"),
         ("train/a train/b test", "the rest of set/train", "a fifth of set/train"),
         ("zip/zip/a zip/zip/b", "the rest of set/zip/zip", "a fifth of set/zip/zip"),
     ],
@@ -264,7 +272,7 @@ def put(*folders, count=5):
 def test_splits_and_wrappers_never_become_classes(capsys, folders, trained_on, scored_on):
     put(*folders.split())
     load("set")
-    classes, training, test, _ = capsys.readouterr().out.splitlines()
+    classes, training, test, *_ = capsys.readouterr().out.splitlines()
     assert classes == "set: 2 classes (a, b)"
     assert training.endswith(f"from {trained_on}") and test.endswith(f"from {scored_on}")
 
@@ -335,11 +343,14 @@ def test_one_stray_pixel_does_not_change_the_scale():
 def test_a_run_that_recorded_no_scale_resumes_and_reads_on_the_16_bit_one(monkeypatch):
     flags = f"--dataset={deep_folder(12)}", "--train-size=15", "--test-size=3"
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(pixels, "choose_scale", lambda low, high: pixels.Scale(0, 65535))
-        on_call(patch, train, "learning_rate", 2, interrupt)
+        patch.setattr(pixels, "choose_scale", lambda arrays: (0, 65535))
+        patch.setattr(pixels, "loses_contrast", lambda before, after: False)
+        on_call(patch, train, "train_epoch", 2, interrupt)
         run(*flags)
     config = json.loads(Path("run/config.json").read_text())
     del config["data"]["scale"]
+    stored = torch.load("run/checkpoint.pt")
+    torch.save({key: stored[key] for key in ("model", "momentum", "log")}, "run/checkpoint.pt")
     Path("run/config.json").write_text(json.dumps(config))
     run(*flags)
     image = load_run("run")[1]("set/test/tea/photo 16.png")
@@ -385,4 +396,135 @@ def test_a_validation_run_is_called_that(capsys):
     (place,) = Path("runs").iterdir()
     out = capsys.readouterr().out
     assert place.name.endswith("-validation-seed0") and "validation error" in out
-    assert " test " not in out and runfiles.read_config(place).settings["validate"]
+    assert " test " not in out and storage.read_config(place).settings["validate"]
+
+
+def test_a_score_on_val_is_called_validation_also_without_the_flag(capsys):
+    run(f"--dataset={folder(test='val')}", "--train-size=15", "--test-size=3")
+    out = capsys.readouterr().out
+    report.write(Path("run"))
+    for text in (
+        out,
+        Path("run/report.md").read_text("utf-8").split("## The paper")[0].split("##")[1],
+    ):
+        assert "validation error" in text and "test" not in text
+
+
+def test_arrays_named_validation_are_used():
+    data = load(npz(x_validation=COLOUR[:2], y_validation=LABELS[:2]), validate=True)
+    assert np.array_equal(data.test_images, COLOUR[:2])
+
+
+def with_a_stuck_pixel(bits, files):
+    def save(image, path):
+        values = np.asarray(image).astype(np.uint16) << (bits - 8)
+        if int(path.name[-2:]) < files:
+            values[0, 0] = 65535
+        png(Image.fromarray(values), path)
+
+    return save
+
+
+def white_on_clear(image, path):
+    png(Image.merge("LA", [Image.new("L", image.size, 255), image]), path)
+
+
+def white_on_clear_in_one_class(image, path):
+    (white_on_clear if path.parent.name == "water" else png)(image, path)
+
+
+def ten_bit_colour(image, path):
+    """Pillow cannot write this."""
+    values = np.asarray(image.convert("RGB")).astype(np.uint16) * 4
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    chunks = [b"IHDR" + struct.pack(">IIBBBBB", *image.size, 16, 2, 0, 0, 0)]
+    chunks += [b"IDAT" + zlib.compress(rows), b"IEND"]
+    parts = [struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks]
+    Path(f"{path}.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(parts))
+
+
+@pytest.mark.parametrize(
+    "save, cause",
+    [
+        (with_a_stuck_pixel(10, files=1), "read as 0..65535: clip stray pixels"),
+        (with_a_stuck_pixel(12, files=18), "read as 0..65535: clip stray pixels"),
+        (white_on_clear, "put on white"),
+        (white_on_clear_in_one_class, "put on white"),
+        (ten_bit_colour, "cut from 16-bit colour"),
+    ],
+)
+def test_a_conversion_that_costs_the_images_their_contrast_is_refused(save, cause):
+    with pytest.raises(ValueError, match=f"most images of set/train/.*contrast when {cause}"):
+        load(folder(GREY, save))
+
+
+def test_standardised_values_are_refused_even_with_an_outlier():
+    x = np.random.default_rng(0).normal(size=GREY.shape)
+    x[::9, 0, 0] = 70
+    with pytest.raises(ValueError, match="lose their contrast when read as 0..255"):
+        load(npz(x))
+
+
+@pytest.mark.parametrize(
+    "make, clean",
+    [
+        (lambda: folder(GREY // 64), GREY // 64),
+        (lambda: npz(GREY // 128), GREY // 128),
+        (lambda: npz(GREY // 16 / 1.0), GREY // 16),
+        (lambda: npz(GREY > 250), (GREY > 250) * 255),
+    ],
+)
+def test_images_that_never_had_more_levels_are_not_refused(make, clean):
+    assert_holds(load(make()), clean)
+
+
+def test_odd_exif_is_loaded_or_refused_by_the_files_name():
+    path = folder() / "train/tea/odd.jpg"
+    entries = struct.pack("<HHI4sHHI4s", 274, 3, 1, b"\6", 282, 2, 3, b"72")  # a number as text
+    Image.fromarray(COLOUR[0]).save(path, exif=b"Exif\0\0II*\0\x08\0\0\0\2\0" + entries + bytes(4))
+    try:
+        assert load("set").summary.train_images == 16
+    except ValueError as error:
+        assert "cannot read the image set/train/tea/odd.jpg" in str(error)
+
+
+def test_a_word_that_only_contains_val_makes_no_split():
+    put("bus", "train", "festival")
+    assert load("set").summary.classes == ["bus", "festival", "train"]
+
+
+@pytest.mark.parametrize("command", ["report", "figures"])
+def test_what_we_write_is_never_read_as_a_class(monkeypatch, command):
+    put("cat", "dog")
+    monkeypatch.chdir("set")
+    train.main(["--dataset=.", "--model=densenet-bc-10", "--epochs=1", "--device=cpu"])
+    reproduce([command])
+    assert load(".").summary.classes == ["cat", "dog"]
+
+
+def test_the_start_names_passed_over_files_copies_of_training_images_and_flips(capsys):
+    put("train/a", "train/b", "train/c", "test/a")
+    for file in Path("set/train/c").iterdir():
+        file.rename(file.with_suffix(".tga"))
+    Image.fromarray(COLOUR[9]).save("set/test/a/new.png")
+    load("set")
+    out = capsys.readouterr().out
+    assert "5 files were passed over" in out and "5 in set/train/c" in out
+    assert "5 of 6 test images are also training images" in out and "flipped at random" in out
+    load("set", no_flip=True)
+    assert "never flipped" in capsys.readouterr().out
+
+
+def test_a_broken_link_is_an_error():
+    put("cat", "dog")
+    Path("set/bird").symlink_to("../unmounted")
+    with pytest.raises(ValueError, match="set/bird is a broken link"):
+        load("set")
+
+
+def test_a_folder_named_like_a_built_in_set_is_pointed_out(capsys):
+    put("cat", "dog")
+    Path("set").rename("digits")
+    assert load("digits").summary.train_images == 797
+    assert "pass --dataset ./digits" in capsys.readouterr().out
+    assert load("./digits").summary.classes == ["cat", "dog"]

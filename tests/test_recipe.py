@@ -5,43 +5,42 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import assert_rate, engine_for, load, random_images, run
+from conftest import assert_rate, fastest, load, random_images, run, train_on
 from hypothesis import given
 from hypothesis import strategies as st
 
 from densenet import DenseNet
 from dropout import ARMS, Scheme
-from harness import runfiles, scoring
+from harness import storage
 from harness.datasets import ImageSet
-from harness.runfolder import Run
-from train import Settings, learning_rate
+from harness.run import Run
+from train import Settings, learning_rate, reestimate_batchnorm
 
 
 def test_the_defaults_are_the_papers_headline_run():
     s = Settings()
     assert (s.model, s.growth_rate, s.dataset) == ("densenet-bc-100", 12, "cifar10")
     assert s.dropout == Scheme("pre", "channel", "v3", 0.5) and s.batch_size == 64
-    rates = [learning_rate(s, epoch, 782) for epoch in range(s.epochs)]
+    rates = [learning_rate(s, epoch, 50_000) for epoch in range(s.epochs)]
     assert rates == [0.1] * 150 + [0.01] * 75 + [0.001] * 75
 
 
-@pytest.mark.parametrize("steps, warm", [(782, 1), (79, 6)])
-def test_resnet_110_warms_up_for_the_epochs_that_hold_its_first_400_steps(steps, warm):
-    rates = [learning_rate(Settings(model="resnet-110"), epoch, steps) for epoch in range(300)]
+@pytest.mark.parametrize("images, warm", [(50_000, 1), (5000, 6)])
+def test_resnet_110_warms_up_for_the_epochs_that_hold_its_first_400_steps(images, warm):
+    rates = [learning_rate(Settings(model="resnet-110"), epoch, images) for epoch in range(300)]
     assert rates == [0.01] * warm + [0.1] * (150 - warm) + [0.01] * 75 + [0.001] * 75
 
 
 @pytest.mark.parametrize("plain", [True, False])
 def test_a_step_is_nesterov_sgd_with_weight_decay_at_the_epochs_rate(plain, precision):
     model, data, grads = DenseNet(10), random_images(), {}
-    engine = engine_for(model, data, 8, plain)
+    form = fastest(model, data, 8, plain)
     velocity = {p: 0 for p in model.parameters()}
     for p in model.parameters():
         p.register_hook(lambda grad, p=p: grads.update({p: grad.clone()}))
     for rate in 0.1, 0.1, 0.01:
         before = {p: p.detach().clone() for p in model.parameters()}
-        engine.set_learning_rate(rate)
-        engine.step(*next(data.augmented_batches(8)))
+        train_on(*form, [next(data.augmented_batches(8))], rate)
         for p, old in before.items():
             gradient = grads[p] + 1e-4 * old
             velocity[p] = 0.9 * velocity[p] + gradient
@@ -90,17 +89,17 @@ def test_augmentation_normalises_then_flips_pads_with_zeros_and_crops(index, dow
 
 
 def test_all_arms_of_a_seed_share_weights_order_and_augmentation(monkeypatch):
-    resume, augment, seen = Run.resume, ImageSet.augment, [[]]
+    restore, augment, seen = Run.restore, ImageSet.augment, [[]]
 
-    def note_weights(self, engine, summary):
-        seen.append([engine.model.stem.weight.detach().clone()])
-        resume(self, engine, summary)
+    def note_weights(self, network, optimizer, precision):
+        seen.append([network.stem.weight.detach().clone()])
+        restore(self, network, optimizer, precision)
 
     def note_batch(self, *plan):
         seen[-1].append(torch.stack(plan))
         return augment(self, *plan)
 
-    monkeypatch.setattr(Run, "resume", note_weights)
+    monkeypatch.setattr(Run, "restore", note_weights)
     monkeypatch.setattr(ImageSet, "augment", note_batch)
     for arm, seed in [*((arm, 0) for arm in ARMS), ("none", 1)]:
         run(f"--dropout={arm}", f"--seed={seed}", "--epochs=2", f"--out={arm}{seed}")
@@ -114,7 +113,7 @@ def test_all_arms_of_a_seed_share_weights_order_and_augmentation(monkeypatch):
 def test_reestimation_gives_the_statistics_of_the_unmasked_features(plain, precision):
     model, data = DenseNet(10, dropout=Scheme(schedule="uniform")), random_images(100)
     stem, batches = copy.deepcopy(model.stem), list(data.augmented_batches(64))
-    scoring.reestimate_batchnorm(engine_for(model, data, 64, plain), batches)
+    reestimate_batchnorm(fastest(model, data, 64, plain)[0], batches)
     features = stem(torch.cat([images for images, _ in batches]))
     variance = model.blocks[0].layers[0][0].running_var  # with the masks on, it would be double
     torch.testing.assert_close(variance, features.var((0, 2, 3)), atol=0, rtol=0.02)
@@ -122,7 +121,7 @@ def test_reestimation_gives_the_statistics_of_the_unmasked_features(plain, preci
 
 def test_the_network_learns_and_the_result_is_the_last_epochs_error(capsys, precision):
     run("--train-size=400", "--test-size=200", "--epochs=24", "--batch-size=32")
-    log, config = runfiles.read_log(Path("run")), runfiles.read_config(Path("run"))
+    log, config = storage.read_log(Path("run")), storage.read_config(Path("run"))
     assert [row.lr for row in log] == [0.1] * 12 + [0.01] * 6 + [0.001] * 6
     assert config.final.test_error == log[-1].test_error < 50  # guessing gives 90
     assert config.machines[0].precision == precision

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,8 +17,8 @@ import torch
 from conftest import ROOT
 
 import train
-from harness import cifar, flags, runfiles
-from harness.settings import run_name
+from harness import cifar, flags, storage
+from harness.flags import run_name
 from study import bench, runner
 from study.__main__ import main as reproduce
 from study.paper import EXPERIMENTS
@@ -33,7 +34,7 @@ def parse(line):
     words = shlex.split(line)
     assert words[:2] == [sys.executable, train.__file__]
     parser = argparse.ArgumentParser()
-    flags.add(parser, Settings())
+    flags.add(parser, Settings)
     parser.add_argument("--out")
     args = parser.parse_args(words[2:])
     return flags.apply(args, Settings()), args
@@ -75,6 +76,9 @@ def test_a_flag_applies_to_the_whole_set_and_equal_runs_collapse(capsys, argumen
     [
         ("demo --epochs 0", "--epochs must be positive"),
         ("report --epochs 5", "takes no settings"),
+        ("report --list", "--list goes with a set of runs"),
+        ("figures --list", "--list goes with a set of runs"),
+        ("demo --seeds 0", "--seeds must be positive"),
         ("report", "no runs in runs"),
         ("all --gpus 0 --device cpu", "either"),
     ],
@@ -82,6 +86,7 @@ def test_a_flag_applies_to_the_whole_set_and_equal_runs_collapse(capsys, argumen
 def test_a_meaningless_command_is_refused(arguments, cause):
     with pytest.raises(SystemExit, match=cause):
         reproduce(arguments.split())
+    assert not os.listdir()
 
 
 def test_a_grid_goes_on_past_a_failed_run_names_it_and_then_skips_finished_runs(monkeypatch, capfd):
@@ -92,7 +97,7 @@ def test_a_grid_goes_on_past_a_failed_run_names_it_and_then_skips_finished_runs(
     assert stop.value.code == f"error: 1 of 2 runs failed: {run_name(broken)}"
     out, errors = capfd.readouterr()
     assert "non-finite" in errors and "epoch 1/4" not in out
-    final = runfiles.read_config(Path("runs", run_name(TINY))).final
+    final = storage.read_config(Path("runs", run_name(TINY))).final
     assert f"{final.test_error:.2f}" in Path("runs/report.md").read_text("utf-8")
 
     monkeypatch.setitem(EXPERIMENTS, "demo", [TINY])
@@ -103,7 +108,7 @@ def test_a_grid_goes_on_past_a_failed_run_names_it_and_then_skips_finished_runs(
     assert "| block output | 0.50 | 0.67 | 0.83 | 1.00 |" in out
     assert "| pre-dropout, v3 (specialized) | 0% | 0% | 0% | 0% |" in out
     assert "took 4 steps, against the paper's 234,600" in out and "Seeds: 1." in out
-    assert f"specialized {final.test_error_reestimated - final.test_error:+.1f}" in out
+    assert f"| {final.test_error_reestimated:.2f} |" in out and "variance shift" in out
 
 
 def test_a_finished_run_with_a_damaged_log_does_not_cost_the_others_their_table(
@@ -190,14 +195,16 @@ def test_a_failed_download_is_tried_once_and_the_other_runs_go_on(monkeypatch, c
     assert capsys.readouterr().err.count("the download failed") == 1
 
 
-def test_sigterm_to_the_grid_stops_its_runs():
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP], ids=lambda stop: stop.name)
+def test_a_signal_to_the_grid_stops_its_runs(stop):
     command = [*SCRIPT, "demo", "--dropout=none", "--model=densenet-bc-10", "--epochs=100000"]
-    with subprocess.Popen(command, env=os.environ | WITH_THIS_PYTHON) as grid:
+    heed = partial(signal.signal, stop, signal.SIG_DFL)  # the tests may run under nohup
+    with subprocess.Popen(command, env=os.environ | WITH_THIS_PYTHON, preexec_fn=heed) as grid:
         while not list(Path().glob("runs/*/log.csv")):
             assert grid.poll() is None
             time.sleep(0.1)
         (child,) = psutil.Process(grid.pid).children()
-        grid.send_signal(signal.SIGTERM)
+        grid.send_signal(stop)
     left_behind = child.is_running()
     if left_behind:
         child.kill()
@@ -235,7 +242,8 @@ def test_a_slurm_task_runs_its_line_and_fails_beyond_the_list():
 
 def test_the_benchmark_times_the_step_of_train_py():
     settings = replace(TINY, image_size=8, batch_size=4)
-    bench.set_up(bench.Contender("ours", settings), torch.device("cpu"))
-    bench.time_steps(3, 4)
-    assert bench.engine.eager_step.func is train.sgd_step
-    assert bench.engine.model.exits[2][0].num_batches_tracked == 3
+    ours = bench.Contender("ours", settings, torch.device("cpu"), False)
+    before = ours.model.model.stem.weight.detach().clone()
+    assert ours.time_steps(2) > 0 and bench.train_epoch is train.train_epoch
+    assert ours.model.model.exits[2][0].num_batches_tracked == 3 + 2
+    assert not torch.equal(ours.model.model.stem.weight, before)

@@ -1,47 +1,95 @@
-"""A run is never lost to its speed-ups. Stand-ins play the compiler and the CUDA graph."""
+"""A faster form trains the model as it is written, or is left out."""
 
 import copy
-import gc
 import shutil
-from contextlib import nullcontext
-from unittest.mock import MagicMock
 
 import pytest
 import torch
-from conftest import CPU, HAS_BF16, engine_for, random_images, train_epoch
+from conftest import HAS_BF16, fastest, random_images, train_on
+from torch import nn
 
-from densenet import DenseNet
-from dropout import ARMS
-from harness import devices, engine, speed
-from harness.engine import SpeedUp
+import densenet
+from densenet import DenseBlock, DenseNet
+from dropout import ARMS, Scheme, SourceDropout
+from harness import devices, folded, speed
 
-AS_ON_A_GPU = [SpeedUp.FUSED_SGD, SpeedUp.COMPILED, SpeedUp.GRAPH]
+
+@pytest.fixture
+def compiling(monkeypatch):
+    """The CPU compiles, as it does for a long run of a network that cannot fold."""
+    monkeypatch.setattr(folded, "MIN_WORK", float("inf"))
+    monkeypatch.setattr(speed, "MIN_PIXELS_TO_COMPILE", 0)
+
+
+def after_an_epoch(network, plain=False):
+    data, network = random_images(20), copy.deepcopy(network)
+    model, optimizer = fastest(network, data, 8, plain)
+    torch.manual_seed(1)
+    train_on(model, optimizer, data.augmented_batches(8), 0.01)
+    return network.state_dict()
 
 
 @pytest.mark.parametrize("arm", ARMS)
-def test_sound_speed_ups_pass_and_their_trial_leaves_no_trace(arm, precision, capsys):
-    model, data = DenseNet(16, dropout=arm), random_images()
-    before, stream = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    buffers = copy.deepcopy(dict(model.named_buffers()))  # the survivals among them
-    fast = engine_for(model, data, 8)
-    torch.testing.assert_close(dict(model.named_buffers()), buffers, atol=0, rtol=0)
-    assert fast.uses == speed.wanted(model, CPU, 1) and not capsys.readouterr().err
-    assert SpeedUp.FOLDED in fast.uses and (SpeedUp.BF16 in fast.uses) == (precision == "bf16")
-    weights, momentum = fast.state()
-    torch.testing.assert_close(weights, before, atol=0, rtol=0)
-    assert not any(buffer.any() for buffer in momentum.values())
-    assert torch.equal(torch.get_rng_state(), stream)
+def test_the_fold_proves_itself_and_its_trial_leaves_no_trace(arm, precision, capsys):
+    network = DenseNet(16, dropout=arm)
+    before = copy.deepcopy(network.state_dict())
+    model, _ = fastest(network, random_images(), 8)
+    assert model.is_folded and model.precision == precision and not capsys.readouterr().err
+    torch.testing.assert_close(network.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("depth, bottleneck", [(148, True), (40, False), (400, True)])
+def test_rounding_never_switches_the_fold_off_in_a_deep_network(depth, bottleneck):
+    assert fastest(DenseNet(depth, 2, bottleneck), random_images(), 8)[0].is_folded
 
 
 @pytest.mark.parametrize("arm", ["none", "specialized"])  # unit masks follow the memory layout
 def test_a_machine_without_bf16_trains_like_the_plain_path(arm):
-    model, data, states = DenseNet(16, dropout=arm), random_images(20), []
-    for plain in True, False:
-        chosen = engine_for(copy.deepcopy(model), data, 8, plain)
-        torch.manual_seed(1)
-        train_epoch(chosen, data, 8, 0.01)
-        states.append(chosen.state())
-    torch.testing.assert_close(*states, atol=1e-4, rtol=1e-3)
+    network = DenseNet(16, dropout=arm)
+    fast, plain = after_an_epoch(network), after_an_epoch(network, plain=True)
+    torch.testing.assert_close(fast, plain, atol=1e-4, rtol=1e-3)
+
+
+def with_part(place, make):
+    def edit(monkeypatch, composite=densenet.composite):
+        def edited(inputs, outputs, kernel):
+            parts = composite(inputs, outputs, kernel)
+            parts[place] = make(inputs, outputs, kernel)
+            return parts
+
+        monkeypatch.setattr(densenet, "composite", edited)
+
+    return edit
+
+
+def with_forward(owner, change):
+    def edit(monkeypatch, forward=owner.forward):
+        monkeypatch.setattr(owner, "forward", lambda self, x: change(self, forward(self, x)))
+
+    return edit
+
+
+EDITS = {
+    "LeakyReLU": with_part(1, lambda *_: nn.LeakyReLU()),
+    "a slope of a millionth": with_part(1, lambda *_: nn.LeakyReLU(1e-6)),
+    "ReLU6": with_part(1, lambda *_: nn.ReLU6()),
+    "GroupNorm": with_part(0, lambda inputs, *_: nn.GroupNorm(1, inputs)),
+    "a bias": with_part(2, lambda a, b, k: nn.Conv2d(a, b, k, padding=k // 2)),
+    "scaled masks": with_forward(SourceDropout, lambda _, x: 1.001 * x + 0.001),
+    "evaluation alone": with_forward(DenseNet, lambda net, x: x if net.training else x / 2),
+    "a rare event": with_forward(DenseBlock, lambda _, x: x * (torch.rand(()) > 1e-9)),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_any_edit_switches_the_fold_off_in_one_line_and_is_trained(monkeypatch, capsys, edit):
+    EDITS[edit](monkeypatch)
+    network = DenseNet(16)
+    trained = after_an_epoch(network)
+    (notice,) = capsys.readouterr().err.splitlines()
+    assert notice.startswith("Training without folded blocks")
+    monkeypatch.setattr(folded, "MIN_WORK", float("inf"))
+    torch.testing.assert_close(trained, after_an_epoch(network), atol=0, rtol=0)
 
 
 def no_python_h(model, images):
@@ -68,91 +116,65 @@ def statistics_twice(model, images):
     return model(images)
 
 
-def same_masks(model, images):
+def stalled_stream(model, images):
     with torch.random.fork_rng([]):
         return model(images)
+
+
+def recorded_masks(model, images):
+    torch.manual_seed(2)  # those of the call that is judged
+    return model(images)
+
+
+def stale_batch(model, images):
+    return model(vars(model).setdefault("first_batch", images))
 
 
 @pytest.mark.parametrize(
     "fault, cause",
     [
-        (no_python_h, "RuntimeError: Python.h: No such file"),
+        (no_python_h, "Python.h: No such file"),
         (wrong_logits, "its logits differ"),
         (not_finite, "its logits differ"),
-        (doubled_gradients, "differ from the plain model's"),
+        (doubled_gradients, "its gradients differ"),
         (statistics_twice, "its BatchNorm statistics differ"),
-        (same_masks, "it repeats its masks"),
+        (stalled_stream, "its next random numbers differ"),
+        (recorded_masks, "it repeats its masks"),
+        (stale_batch, "differ from the uncompiled"),
     ],
 )
 def test_a_compiler_that_raises_or_is_wrong_is_named_and_left_out(
-    monkeypatch, capsys, precision, fault, cause
+    monkeypatch, capsys, compiling, precision, fault, cause
 ):
-    others = [*speed.wanted(DenseNet(10), CPU, 1), SpeedUp.GRAPH]
+    network = DenseNet(10)
     monkeypatch.setattr(torch, "compile", lambda model, **_: lambda x: fault(model, x))
-    monkeypatch.setattr(engine, "record_graph", lambda step, *batch: step)
-    model, data, states = DenseNet(10), random_images(), []
-    for speed_ups in others, [*others[:-1], SpeedUp.COMPILED, SpeedUp.GRAPH]:
-        monkeypatch.setattr(speed, "wanted", lambda *_, speed_ups=speed_ups: speed_ups)
-        torch.manual_seed(1)
-        chosen = engine_for(copy.deepcopy(model), data, 4)
-        assert chosen.uses == others
-        train_epoch(chosen, data, 4, 0.1)
-        states.append(chosen.state())
-    torch.testing.assert_close(*states, atol=0, rtol=0)
-    compiling, failure = capsys.readouterr().err.splitlines()
-    assert "takes minutes" in compiling
+    without_it = after_an_epoch(network)
+    start, failure = capsys.readouterr().err.splitlines()
+    assert "takes minutes" in start
     assert failure.startswith("Training without torch.compile") and cause in failure
+    monkeypatch.setattr(speed, "MIN_PIXELS_TO_COMPILE", float("inf"))
+    torch.testing.assert_close(without_it, after_an_epoch(network), atol=0, rtol=0)
 
 
-def stale_batch(step, images, labels):
-    return lambda *_: step(images, labels)
-
-
-def baked_rate(step, images, labels):
-    def replay(*batch):
-        _forward, optimizer = step.args
-        optimizer.param_groups[0]["lr"].fill_(0.1)
-        return step(*batch)
-
-    return replay
-
-
-def failed_capture(step, images, labels):
-    step(images, labels)
-    raise RuntimeError("operation not permitted when stream is capturing")
-
-
-@pytest.mark.parametrize("fault", [stale_batch, baked_rate, failed_capture])
-def test_a_wrong_graph_is_left_out_and_the_compiled_model_is_kept(monkeypatch, capsys, fault):
-    calls = []
-    monkeypatch.setattr(torch, "compile", lambda model, **_: lambda x: calls.append(1) or model(x))
-    monkeypatch.setattr(engine, "record_graph", fault)
-    monkeypatch.setattr(speed, "wanted", lambda *_: AS_ON_A_GPU)
-    data = random_images(10)
-    chosen = engine_for(DenseNet(10), data, 4)
-    assert "Training without the CUDA graph" in capsys.readouterr().err
-    calls.clear()
-    train_epoch(chosen, data, 4, 0.1)
-    assert len(calls) == 2, "the two full batches, and not the smaller last one"
-
-
-def test_a_capture_follows_warm_up_and_garbage_collection_and_a_failed_one_is_undone(monkeypatch):
-    events, cuda = [], MagicMock()
-    cuda.stream.return_value = nullcontext()
-    cuda.graph.side_effect = lambda *_, **__: events.append("capture") or nullcontext()
-    monkeypatch.setattr(torch, "cuda", cuda)
-    monkeypatch.setattr(gc, "collect", lambda: events.append("collect"))
-    images, labels = torch.zeros(2), torch.zeros(2)
-    replay = engine.record_graph(lambda *_: events.append("step"), images, labels)
-    assert events == ["step"] * 3 + ["collect", "capture", "step"]
-    replay(torch.ones(2), torch.ones(2))
-    assert images.all() and labels.all() and cuda.CUDAGraph().replay.call_count == 1
-
-    cuda.graph.side_effect = RuntimeError
-    with pytest.raises(RuntimeError):
-        engine.record_graph(lambda *_: None, images, labels)
-    generator = cuda.default_generators[0]
-    generator.graphsafe_set_state.assert_called_once_with(generator.clone_state())
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.parametrize("scheme", [Scheme(), Scheme(granularity="unit")], ids=["channel", "unit"])
+def test_the_real_compiler_trains_as_the_eager_model_and_compiles_once(
+    monkeypatch, capsys, tmp_path, compiling, scheme
+):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # not code built for another CPU
+    network = nn.Sequential(DenseBlock(3, 2, 2, False, scheme), *densenet.classifier(7, 10))
+    twin, data = copy.deepcopy(network), random_images(20)
+    model, optimizer = fastest(network, data, 8)
+    errors = capsys.readouterr().err
+    if "CompileError" in errors or "InvalidCxxCompiler" in errors:
+        pytest.skip(errors)
+    assert model.compile_for == 8, errors
+    monkeypatch.setattr(speed, "MIN_PIXELS_TO_COMPILE", float("inf"))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for form in (model, optimizer), fastest(twin, data, 8):
+            torch.manual_seed(1)
+            train_on(*form, data.augmented_batches(8), 0.1)  # ends with a smaller batch
+    torch.testing.assert_close(network.state_dict(), twin.state_dict(), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("capable", [True, False])
@@ -162,20 +184,7 @@ def test_cuda_gets_bf16_and_channels_last_only_if_the_card_computes_in_bf16(monk
 
     monkeypatch.setattr(devices, "has_bf16", HAS_BF16)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", supported)
-    wanted = set(speed.wanted(DenseNet(10), torch.device("cuda"), 1))
-    assert wanted - set(AS_ON_A_GPU) == (
-        {SpeedUp.BF16, SpeedUp.CHANNELS_LAST} if capable else set()
-    )
-
-
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_the_real_compiler_draws_the_eager_masks_anew_on_every_step(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(speed, "wanted", lambda *_: AS_ON_A_GPU[:2])
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # not code built for another CPU
-    block = DenseNet(10, 2, bottleneck=False).blocks[0]
-    model = torch.nn.Sequential(block, torch.nn.Flatten())
-    chosen = engine_for(model, random_images(8, (8, 8, 16)), 4)
-    errors = capsys.readouterr().err
-    if "CompileError" in errors or "InvalidCxxCompiler" in errors:
-        pytest.skip(errors)
-    assert SpeedUp.COMPILED in chosen.uses, errors
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    model = speed.Fast(DenseNet(10), torch.device("cuda"), compile_for=None)
+    assert model.bf16 == (model.layout == torch.channels_last) == capable

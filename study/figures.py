@@ -1,9 +1,11 @@
-"""The lesson's pictures, drawn from the real schedules, masks and trained weights."""
+"""The report's curves and the lesson's pictures, from real logs, schedules, masks and weights."""
 
 import textwrap
 from pathlib import Path
 from typing import Any
 
+import matplotlib
+import numpy as np
 import torch
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
@@ -14,17 +16,50 @@ from torch import Tensor
 from dropout import ARMS, GRANULARITIES, Scheme
 from schedules import SCHEDULES
 from study import results
-from study.curves import LINES, panels
 from study.demo import what_consumers_see
 from trained import load_run
 
-COLOURS = {"dropped": "#F5D08A", "kept": LINES["specialized"]["color"], "lost for good": "#B22200"}
+# Okabe and Ito's colours, which colour-blind readers can tell apart; the dashes differ as well.
+LINES: dict[str, Any] = {
+    "none": {"color": "#000000", "linestyle": ":"},
+    "standard": {"color": "#E69F00", "linestyle": "--"},
+    "specialized": {"color": "#0072B2", "linestyle": "-"},
+}
+OTHER_COLOURS = "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#999999"
+COLOURS = {"dropped": "#F5D08A", "kept": "#0072B2", "lost for good": "#B22200"}
+matplotlib.rcParams.update({"font.size": 14, "lines.linewidth": 2, "text.parse_math": False})
+
+
+def panels(title: str, columns: int, height: float) -> tuple[Figure, list[Any]]:
+    figure = Figure((12, height), layout="constrained")
+    figure.suptitle(textwrap.fill(title, 90), fontsize=15)
+    return figure, list(figure.subplots(1, columns, sharey=True, squeeze=False).flat)
+
+
+def curves(setup: results.Setup) -> Figure:
+    """For each arm, the mean over seeds, in a band from the lowest to the highest."""
+    figure, axes = panels(setup.title, 2, height=5)
+    held_out = setup.example.config.data.held_out
+    labels = {"train_error": "training (masks on, augmented)", "test_error": held_out}
+    for ax, (metric, label) in zip(axes, labels.items(), strict=True):
+        ax.set(title=label, xlabel="epoch")
+        ax.set_prop_cycle(color=OTHER_COLOURS)
+        ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        ax.grid(alpha=0.3)
+        for arm, seeds in setup.arms.items():
+            errors = np.array([[getattr(row, metric) for row in run.log] for run in seeds.values()])
+            epochs = np.arange(errors.shape[1]) + 1
+            (line,) = ax.plot(epochs, errors.mean(0), label=arm, **LINES.get(arm, {}))
+            ax.fill_between(epochs, errors.min(0), errors.max(0), fc=line.get_color(), alpha=0.15)
+    axes[0].set(ylabel="error, %", ylim=(0, None))
+    axes[0].legend(title="dropout", loc="upper right")
+    return figure
 
 
 def sampled_masks(title: str, schemes: dict[str, Scheme | None], n: int, k: int) -> Figure:
     """A row for each consumer. In it, each of a source's k feature maps is a column of pixels."""
     pixels = 3
-    figure, axes = panels(title, 1, len(schemes), height=5.2)
+    figure, axes = panels(title, len(schemes), height=5.2)
     for ax, (label, scheme) in zip(axes, schemes.items(), strict=True):
         cells = torch.full((n + 1, pixels + 1, (n + 1) * k), torch.nan)  # with a blank row each
         for row, x in enumerate(what_consumers_see(scheme, n, k, (1, pixels, 1))):
@@ -48,7 +83,7 @@ def sampled_masks(title: str, schemes: dict[str, Scheme | None], n: int, k: int)
 
 def heat_maps(title: str, maps: dict[str, Tensor], label: str) -> Figure:
     """Each map has a row per consumer j = 1..n+1 and a column per source i = 0..n."""
-    figure, axes = panels(title, 1, len(maps), height=4.4)
+    figure, axes = panels(title, len(maps), height=4.4)
     known = torch.cat([values[~values.isnan()] for values in maps.values()])
     style = {"cmap": "viridis", "vmin": known.min(), "vmax": known.max(), "aspect": "auto"}
     for ax, (name, values) in zip(axes, maps.items(), strict=True):
@@ -96,11 +131,11 @@ def draw_all(root: Path) -> None:
         "granularity.png": sampled_masks(f"Pre-dropout, survival 0.5. {column}.", grains, n=4, k=4),
         "schedules.png": survival_maps(),
     }
-    runs, _ = results.read_all(root)
-    trained = [run for run in runs if (run.folder / "checkpoint.pt").exists()]
-    setups, _ = results.group([run for run in trained if "densenet" in run.settings.model])
+    runs = [run for run in results.read_all(root)[0] if (run.folder / "checkpoint.pt").exists()]
+    setups, _ = results.group([run for run in runs if "densenet" in run.settings.model])
     for setup in setups:
-        maps = {arm: reuse_map(load_run(seeds[0].folder)[0]) for arm, seeds in setup.arms.items()}
+        folders = {arm: seeds[min(seeds)].folder for arm, seeds in setup.arms.items()}
+        maps = {arm: reuse_map(load_run(folder)[0]) for arm, folder in folders.items()}
         title = f"Feature reuse in the second block of {setup.title}"
         figures[f"reuse-{setup.file_name}"] = heat_maps(title, maps, "relative mean |weight|")
     (root / "figures").mkdir(parents=True, exist_ok=True)
