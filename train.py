@@ -152,7 +152,7 @@ def train(settings: Settings, data: ImageSet, run: Run, plain: bool) -> None:
     network = models.build(settings.model, settings.growth_rate, settings.dropout, classes, shape)
     network.to(data.device)
     # With --plain, the network itself. Otherwise a faster form of it, with the same parameters.
-    model = speed.fastest(network, data, settings.batch_size, settings.epochs, plain)
+    model = speed.fastest(network, data, settings.batch_size, plain)
     optimizer = make_optimizer(model, settings)
     run.restore(network, optimizer, precision=getattr(model, "precision", "fp32 plain"))
 

@@ -23,7 +23,7 @@ COMPILER_OPTIONS: dict = {
     "reorder_for_peak_memory": False,  # that may reorder the draws: pytorch/pytorch#192635
 }
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
-MIN_PIXELS_TO_COMPILE = 10**9  # in a whole run on a CPU; a shorter one would not win the time back
+COMPILED_DEVICES = ["cuda"]  # on a CPU, compiling a network with masks slows it down
 
 
 class Fast(nn.Module):
@@ -58,9 +58,7 @@ class Fast(nn.Module):
             return forward(images.clone(memory_format=self.layout)).float()
 
 
-def fastest(
-    model: nn.Module, data: ImageSet, batch_size: int, epochs: int, plain: bool
-) -> nn.Module:
+def fastest(model: nn.Module, data: ImageSet, batch_size: int, plain: bool) -> nn.Module:
     """Leaves the weights and BatchNorm's statistics as it found them."""
     batch_size = min(batch_size, data.summary.train_images)
     if plain or data.device.type == "mps":  # channels-last has given wrong gradients there
@@ -73,8 +71,7 @@ def fastest(
                 _check_folding(model, channels=data.summary.shape[0])
                 fast.is_folded = True
     _check_activations_fit(fast, data, batch_size)
-    is_long = epochs * data.summary.train_images * data.pixels >= MIN_PIXELS_TO_COMPILE
-    if data.device.type == "cuda" or (is_long and not fast.is_folded):
+    if data.device.type in COMPILED_DEVICES:
         print("Compiling the model. This takes minutes.", file=sys.stderr)
         with going_on("Training without torch.compile"):
             fast = _compiled(fast, data, batch_size)

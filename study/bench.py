@@ -76,8 +76,7 @@ class Contender:
 
         memory_before, start = psutil.Process().memory_info().rss, perf_counter()
         if "peer" not in name:
-            epochs = settings.epochs * 50_000 // count  # as long as a run on CIFAR
-            model = speed.fastest(model, self.data, self.batch_size, epochs, plain)
+            model = speed.fastest(model, self.data, self.batch_size, plain)
         elif name != "peer":
             model = speed.Fast(model, device, self.batch_size if "compiled" in name else None)
         self.model, self.optimizer = model, make_optimizer(model, settings)

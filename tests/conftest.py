@@ -53,8 +53,8 @@ def load(dataset, **options):
 
 
 def fastest(network, data, batch_size, plain=False):
-    """The model and the optimizer, as `train.train` makes them for a run of one epoch."""
-    model = speed.fastest(network.to(data.device), data, batch_size, 1, plain)
+    """The model and the optimizer, as `train.train` makes them."""
+    model = speed.fastest(network.to(data.device), data, batch_size, plain)
     return model, train.make_optimizer(model, train.Settings())
 
 

@@ -36,7 +36,7 @@ def test_gradient_clipping_takes_effect_on_every_path(monkeypatch, capsys, preci
     if path in ("eager", "compiled"):
         monkeypatch.setattr(folded, "MIN_WORK", float("inf"))
     if path == "compiled":  # test_speed.py has the real compiler
-        monkeypatch.setattr(speed, "MIN_PIXELS_TO_COMPILE", 0)
+        monkeypatch.setattr(speed, "COMPILED_DEVICES", ["cpu"])
         monkeypatch.setattr(torch, "compile", lambda model, **_: model)
     clip = "nn.utils.clip_grad_norm_(model.parameters(), 1e-4)\n        optimizer.step()"
     mine, first = edited("optimizer.step()", clip), []

@@ -16,9 +16,9 @@ from harness import devices, folded, speed
 
 @pytest.fixture
 def compiling(monkeypatch):
-    """The CPU compiles, as it does for a long run of a network that cannot fold."""
+    """The CPU takes the path of a GPU."""
     monkeypatch.setattr(folded, "MIN_WORK", float("inf"))
-    monkeypatch.setattr(speed, "MIN_PIXELS_TO_COMPILE", 0)
+    monkeypatch.setattr(speed, "COMPILED_DEVICES", ["cpu"])
 
 
 def after_an_epoch(network, plain=False):
@@ -152,7 +152,7 @@ def test_a_compiler_that_raises_or_is_wrong_is_named_and_left_out(
     start, failure = capsys.readouterr().err.splitlines()
     assert "takes minutes" in start
     assert failure.startswith("Training without torch.compile") and cause in failure
-    monkeypatch.setattr(speed, "MIN_PIXELS_TO_COMPILE", float("inf"))
+    monkeypatch.setattr(speed, "COMPILED_DEVICES", [])
     torch.testing.assert_close(without_it, after_an_epoch(network), atol=0, rtol=0)
 
 
@@ -169,7 +169,7 @@ def test_the_real_compiler_trains_as_the_eager_model_and_compiles_once(
     if "CompileError" in errors or "InvalidCxxCompiler" in errors:
         pytest.skip(errors)
     assert model.compile_for == 8, errors
-    monkeypatch.setattr(speed, "MIN_PIXELS_TO_COMPILE", float("inf"))
+    monkeypatch.setattr(speed, "COMPILED_DEVICES", [])
     with torch.compiler.set_stance("fail_on_recompile"):
         for form in (model, optimizer), fastest(twin, data, 8):
             torch.manual_seed(1)
