@@ -11,7 +11,6 @@ from dropout import ARMS, GRANULARITIES, LOCATIONS, Scheme
 from schedules import SCHEDULES
 
 Settings = Any  # `train.Settings`. It is not imported, since users have a train.py of their own.
-READERS: dict[type, Any] = {int: int, float: float, str: os.path.expanduser}
 LARGEST = 1e38  # about the largest fp32 number
 
 
@@ -52,8 +51,8 @@ def add(parser: ArgumentParser, settings_class: type) -> None:
         elif kind is bool:
             action: Any = BooleanOptionalAction if entry.default else "store_true"
             add(flag(entry.name), action=action, default=None, help=text)
-        elif entry.type in (kind, kind | None) and kind in READERS:
-            add(flag(entry.name), type=READERS[kind], help=text)
+        elif entry.type in (kind, kind | None) and kind in (int, float, str):
+            add(flag(entry.name), type=os.path.expanduser if kind is str else kind, help=text)
         else:
             raise TypeError(f"the setting {entry.name} must be a bool, int, float or str")
     add("--data-dir", type=path, default="data", help="where CIFAR is or goes (default: data)")

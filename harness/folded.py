@@ -112,6 +112,7 @@ class _Moments(torch.autograd.Function):
         x, mean = ctx.saved_tensors
         d_mean, d_var = d_moments / (x.shape[2] * x.shape[3])
         d_x = ctx.grad.to(mean.dtype, memory_format=NHWC, copy=True)
+        del ctx.grad
         # d_x += d_mean + 2 (x - mean) d_var, in two passes over x
         d_x.addcmul_(x, _along_rows(2 * d_var, x))
         d_x.add_(_along_rows(d_mean - 2 * d_var * mean, x))
@@ -146,6 +147,7 @@ class _Consumer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         scale, shift, weight, x, grads = ctx.inputs
+        del ctx.inputs  # or the buffers would live on with the loss, into the next step
         active = torch.addcmul(shift, x, scale)
         _bits(active).relu_()
         d_weight = None
@@ -155,8 +157,7 @@ class _Consumer(torch.autograd.Function):
             grad, d_weight, _ = torch.ops.aten.convolution_backward(
                 grad, active, weight, None, [1, 1], padding, [1, 1], False, [0, 0], 1, wanted
             )
-        relu_backward(_bits(grad), _bits(active), 0, grad_input=_bits(active))
-        grad = active
+        grad = relu_backward(_bits(grad), _bits(active), 0, grad_input=_bits(active)).view(x.dtype)
         grads.addcmul_(grad, scale)
         d_shift = grad.sum((2, 3))
         d_scale = grad.mul_(x).sum((2, 3))
@@ -177,4 +178,5 @@ class _ReLU(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return relu_backward(_bits(grad), *ctx.saved_tensors, 0).view(grad.dtype)
+        relu_backward(_bits(grad), *ctx.saved_tensors, 0, grad_input=_bits(grad))  # in place
+        return grad

@@ -69,8 +69,7 @@ def run_all(jobs: list[Job], devices: list[str]) -> list[Job]:
         free = ["cpu"] * at_once
         environment["OMP_NUM_THREADS"] = environment["MKL_NUM_THREADS"] = str(threads)
     if waiting:
-        place = f"on {', '.join(devices)}, {len(free)} at a time"
-        print(f"Training {len(waiting)} runs into {jobs[0].root}, {place}.")
+        print(f"Training {len(waiting)} runs on {', '.join(devices)}, {len(free)} at a time.")
 
     running: dict[Job, tuple[Popen, str]] = {}
     epochs = sum(job.settings.epochs for job in jobs)

@@ -99,6 +99,16 @@ def test_memory_is_linear_in_depth_where_the_plain_models_is_not():
     assert growth(folded) < 1.05 and growth(plain) > 1.3
 
 
+def test_a_loss_that_is_kept_does_not_keep_the_blocks_buffers():
+    model, x = DenseNet(22), torch.randn(8, 3, 32, 32)
+    with profile(profile_memory=True) as record:
+        loss = folded(model)(x).sum()
+        loss.backward()
+        model.zero_grad()
+    kept = sum(event.self_cpu_memory_usage for event in record.key_averages())
+    assert kept < x.nbytes, "the first block's features alone take 20 times that"
+
+
 def test_all_but_unit_wise_pre_dropout_and_tiny_batches_are_folded(monkeypatch):
     monkeypatch.undo()
 
