@@ -107,8 +107,10 @@ def normalise(images: Tensor, mean: Tensor, std: Tensor) -> Tensor:
 
 def _channel_statistics(images: Tensor) -> tuple[list[float], list[float]]:
     """From histograms, so that no float copy of the set is made."""
-    counts = torch.stack([plane.flatten().bincount(minlength=256) for plane in images.unbind(3)])
-    share = counts.double() / counts.sum(1, keepdim=True)
+    counts = torch.zeros(images.shape[3], 256, dtype=torch.float64)
+    for part in images.split(1000):
+        counts += torch.stack([plane.flatten().bincount(minlength=256) for plane in part.unbind(3)])
+    share = counts / counts.sum(1, keepdim=True)
     levels = torch.arange(256)
     mean = (share * levels).sum(1)
     variance = (share * (levels - mean[:, None]).square()).sum(1)

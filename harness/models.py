@@ -1,7 +1,6 @@
 """A network from its name."""
 
 import re
-from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -25,7 +24,7 @@ def check(name: str, growth_rate: int, dropout: Scheme | None) -> None:
 
 
 def build(
-    name: str, growth_rate: int, dropout: Scheme | None, num_classes: int, shape: Sequence[int]
+    name: str, growth_rate: int, dropout: Scheme | None, num_classes: int, shape: list[int]
 ) -> nn.Module:
     """For images of `shape`: channels, height, width."""
     if name in CONVNETS:

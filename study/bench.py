@@ -122,7 +122,7 @@ def run(settings: Settings, args: Namespace) -> None:
         others |= {"ours, none": ARMS["none"], "ours, standard": ARMS["standard"]}
 
     rounds = defaultdict(list)
-    leads = {"ours": 1.0}
+    leads = {"ours": "1.00x"}
     new_process = partial(ProcessPoolExecutor, 1, get_context("spawn"))
     with new_process() as ours:
         ours.submit(one_round, "ours", settings, device, args.plain).result()  # may refuse
@@ -133,9 +133,9 @@ def run(settings: Settings, args: Namespace) -> None:
                 for process, who, recipe in turns * args.rounds:
                     turn = process.submit(one_round, who, recipe, device, args.plain)
                     rounds[who].append(turn.result())
-                ratios = np.array(rounds[name]) / rounds["ours"][-args.rounds :]
-                leads[name] = np.median(ratios[:, 0])
-    rows = []
-    for name, lead in leads.items():
-        rows.append([name, f"{lead:.2f}x", *(f"{x:.1f}" for x in np.median(rounds[name], axis=0))])
-    print(console.table([settings.model, "our lead", *COLUMNS], rows))
+                ratios = (np.array(rounds[name]) / rounds["ours"][-args.rounds :])[:, 0]
+                low, lead, high = np.percentile(ratios, [25, 50, 75])
+                leads[name] = f"{lead:.2f}x ({low:.2f} to {high:.2f})"
+    medians = {name: [f"{x:.1f}" for x in np.median(rounds[name], axis=0)] for name in leads}
+    rows = [[name, lead, *medians[name]] for name, lead in leads.items()]
+    print(console.table([settings.model, "our lead (quartiles)", *COLUMNS], rows))

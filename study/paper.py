@@ -78,10 +78,9 @@ PARAMETERS = {
 }
 
 
-def rates(model: str) -> tuple[float, ...]:
+def rates(model: str) -> list[float]:
     """Those of the 300 epochs. A run with others came from edited code."""
-    first = 0.01 if model == "resnet-110" else 0.1
-    return (first,) + (0.1,) * 149 + (0.01,) * 75 + (0.001,) * 75
+    return [0.01 if model == "resnet-110" else 0.1] + [0.1] * 149 + [0.01] * 75 + [0.001] * 75
 
 
 _DEMO = Settings(dataset="digits", model="densenet-bc-22", train_size=256)
