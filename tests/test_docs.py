@@ -10,8 +10,11 @@ from conftest import ROOT, assert_rate
 
 import train
 from densenet import DenseNet
+from harness import storage
+from harness.flags import run_name
 from schedules import v3
 from study import figures, report
+from trained import load_run
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 METHOD, *EXAMPLES = [
@@ -45,7 +48,7 @@ def test_each_example_prints_what_its_last_comments_say(code, capsys):
 
 
 def test_each_link_leads_to_a_file():
-    for page in [*PAGES, ROOT / "results/report.md"]:
+    for page in [*PAGES, *ROOT.glob("results/*.md")]:
         prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
         for link in re.findall(r"\]\((?!https:)([^)#]+)", prose):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
@@ -72,3 +75,13 @@ def test_the_reuse_map_has_a_row_per_consumer_and_a_column_per_source():
     weight.zero_()[:, 30:42] = -1
     expected = torch.tensor([0, 54 / 12, 0, torch.nan])
     torch.testing.assert_close(figures.reuse_map(model)[2], expected, equal_nan=True)
+
+
+def test_the_shipped_run_opens_and_its_three_files_are_of_one_epoch():
+    folder = ROOT / "results/1-paper" / run_name(train.Settings(model="densenet-bc-76"))
+    model, _, classes = load_run(folder)
+    assert model(torch.zeros(1, 3, 32, 32)).isfinite().all() and classes[0] == "airplane"
+    config = storage.read_config(folder)
+    epochs = len(storage.read_checkpoint(folder, config).log)
+    trained = [epoch for m in config.machines for epoch in range(m.epochs[0], m.epochs[1] + 1)]
+    assert trained == [row.epoch for row in storage.read_log(folder)] == [*range(1, epochs + 1)]
