@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from threading import RLock
 
 from tqdm import tqdm
 
@@ -13,6 +14,7 @@ from tqdm import tqdm
 OUT_OF_MEMORY = "MemoryError|allocate memory|bad_alloc|could not create a primitive'"
 # Shown on a terminal only, and only once the work has taken a second.
 progress_bar = partial(tqdm, disable=None, leave=False, delay=1, smoothing=0.01, file=sys.stdout)
+tqdm.set_lock(RLock())  # its own lock starts a process, which warns of a leak when a run is stopped
 
 
 @contextmanager

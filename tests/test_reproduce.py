@@ -196,19 +196,20 @@ def test_a_failed_download_is_tried_once_and_the_other_runs_go_on(monkeypatch, c
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP], ids=lambda stop: stop.name)
-def test_a_signal_to_the_grid_stops_its_runs(stop):
+def test_a_signal_to_the_grid_stops_its_runs(stop, capfd):
     command = [*SCRIPT, "demo", "--dropout=none", "--model=densenet-bc-10", "--epochs=100000"]
     heed = partial(signal.signal, stop, signal.SIG_DFL)  # the tests may run under nohup
     with subprocess.Popen(command, env=os.environ | WITH_THIS_PYTHON, preexec_fn=heed) as grid:
         while not list(Path().glob("runs/*/log.csv")):
             assert grid.poll() is None
             time.sleep(0.1)
-        (child,) = psutil.Process(grid.pid).children()
+        children = psutil.Process(grid.pid).children(recursive=True)
         grid.send_signal(stop)
-    left_behind = child.is_running()
-    if left_behind:
+    left_behind = [child for child in children if child.is_running()]
+    for child in left_behind:
         child.kill()
-    assert not left_behind and grid.returncode == 130
+    assert len(children) == 1 and not left_behind and grid.returncode == 130
+    assert capfd.readouterr().err == ""
 
 
 def test_a_venv_whose_python_is_gone_is_made_again():
