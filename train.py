@@ -24,7 +24,7 @@ from harness.flags import check_positive, setting
 from harness.run import Run, is_finished, locked
 from harness.storage import Epoch, Final, read_config
 
-Score = tuple[float, float]  # the mean loss, and the error in %
+type Score = tuple[float, float]  # the mean loss, and the error in %
 
 
 @dataclass(frozen=True, kw_only=True)

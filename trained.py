@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from harness import models, pixels, storage
 from harness.datasets import normalise
 
-File = str | PathLike[str]
-Reader = Callable[[File | Iterable[File]], Tensor]
+type File = str | PathLike[str]
+type Reader = Callable[[File | Iterable[File]], Tensor]
 
 
 def load_run(folder: File) -> tuple[nn.Module, Reader, list[str]]:

@@ -1,3 +1,3 @@
 """What one run stands on: data, other networks, devices, speed and the run folder."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

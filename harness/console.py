@@ -48,5 +48,5 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     """Padded, so that it reads well in a terminal too."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     rule = ["-" * width for width in widths]
-    lines = [" | ".join(map(str.ljust, cells, widths)) for cells in [header, rule, *rows]]
+    lines = [" | ".join(map(str.ljust, cells, widths)) for cells in [header, rule, *rows]]  # noqa: B912
     return "\n".join(f"| {line} |" for line in lines)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from densenet import classifier, composite, initialise
 
-Network = tuple[nn.Module, list[str]]  # a model, and its sites for `add_pre_dropout`
+type Network = tuple[nn.Module, list[str]]  # a model, and its sites for `add_pre_dropout`
 
 
 def conv_norm(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> list[nn.Module]:

@@ -18,7 +18,7 @@ from harness.splits import Files, Split, Splits, choose
 
 BUILT_IN = ("cifar10", "cifar100", "digits")
 DIGITS = Path(__file__).parent / "uci_digits/digits.npz"
-Batch = tuple[Tensor, Tensor]  # normalised images (N, C, H, W), and labels (N,)
+type Batch = tuple[Tensor, Tensor]  # normalised images (N, C, H, W), and labels (N,)
 
 
 @dataclass

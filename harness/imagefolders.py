@@ -10,6 +10,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -29,7 +30,7 @@ class Folder:
     name: str  # of the outermost wrapper
     path: Path  # of the innermost
     images: list[str]
-    folders: list["Folder"]  # those with an image somewhere below
+    folders: list[Self]  # those with an image somewhere below
 
     @property
     def role(self) -> str | None:

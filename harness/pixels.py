@@ -16,8 +16,8 @@ EXTENSIONS = (*IMG_EXTENSIONS, ".gif", ".jfif", ".avif", ".heic", ".heif")
 FORMATS = ("PNG", "JPEG", "BMP", "PPM", "TIFF", "WEBP", "GIF", "AVIF")  # not EPS: it is a program
 OVERSHOOT = 0.1  # the share of a scale by which resampling may leave it
 SCALING = "read as {}..{}: clip stray pixels, and scale all splits to 0..1 or 0..255"
-Size = tuple[int, int]  # width, height
-Scale = tuple[int, int]  # the stored values that become black and white
+type Size = tuple[int, int]  # width, height
+type Scale = tuple[int, int]  # the stored values that become black and white
 
 
 def _holds(scale: Scale, low: float, high: float, overshoot: float = OVERSHOOT) -> bool:

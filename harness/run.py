@@ -7,7 +7,7 @@ import os
 import platform
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -132,15 +132,13 @@ def _code(settings: Settings) -> str:
 
 def is_finished(folder: Path, settings: Settings, data_dir: Path) -> bool:
     """Whether the folder holds this very run, finished and whole. Takes no lock."""
-    try:
-        if not storage.read_config(folder).final:
-            return False
-        run = Run(folder, settings)
-        if settings.dataset not in datasets.BUILT_IN:
-            run.load_images(data_dir, torch.device("cpu"))
-        return True
-    except (ValueError, OSError):  # named under the lock, since "in use" must be said first
-        return False
+    with suppress(ValueError, OSError):  # named under the lock, since "in use" must be said first
+        if storage.read_config(folder).final:
+            run = Run(folder, settings)
+            if settings.dataset not in datasets.BUILT_IN:
+                run.load_images(data_dir, torch.device("cpu"))
+            return True
+    return False
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from harness.console import going_on
 from harness.datasets import ImageSet
 from harness.folded import folded_forward, folding_pays
 
-Forward = Callable[[Tensor], Tensor]  # images to logits
+type Forward = Callable[[Tensor], Tensor]  # images to logits
 COMPILER_OPTIONS: dict = {
     "triton.cudagraphs": True,  # on CUDA, it records the kernels once and replays them
     "fallback_random": True,  # its own random numbers can repeat a mask: pytorch/pytorch#198333

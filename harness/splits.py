@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
@@ -15,7 +16,7 @@ class Split:
     labels: np.ndarray  # the N class names
     origin: str  # the folder or arrays that it came from
 
-    def take(self, chosen: np.ndarray, origin: str) -> "Split":
+    def take(self, chosen: np.ndarray, origin: str) -> Self:
         return replace(self, images=self.images[chosen], labels=self.labels[chosen], origin=origin)
 
 

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from dropout import Scheme
 from harness import console, devices, flags
-from study import bench, demo, figures, report, results, runner
 from study.paper import EXPERIMENTS
 from train import Settings
+lazy from study import bench, demo, figures, report, results, runner
 
 PROGRAM = "bash reproduce.sh" if __name__ == "__main__" else "densenet-reproduce"
 NEXT = {

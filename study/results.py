@@ -47,13 +47,13 @@ class Result:
         )
 
 
-Seeds = dict[int, Result]  # the runs of one arm, by their seed
+type Seeds = dict[int, Result]  # the runs of one arm, by their seed
 
 
 class Setup:
     """Finished runs that differ only in their dropout, seed and precision."""
 
-    def __init__(self, example: Result, others: Iterable["Setup"]) -> None:
+    def __init__(self, example: Result, others: Iterable[Setup]) -> None:
         self.example = example
         self.arms: dict[str, Seeds] = {}
         settings, data = example.settings, example.config.data

@@ -14,7 +14,7 @@ import torch
 import train
 from harness import console, datasets, flags
 from harness.run import is_finished
-from study import report
+lazy from study import report
 
 BYTES_PER_CPU_RUN = 2 * 10**9
 

@@ -106,7 +106,7 @@ def test_all_arms_of_a_seed_share_weights_order_and_augmentation(monkeypatch):
     none, standard, specialized, other_seed = (notes[:5] for notes in seen[1:])  # 2 batches each
     torch.testing.assert_close([standard, specialized], [none, none], atol=0, rtol=0)
     assert not torch.equal(none[1], none[3]), "each epoch is drawn anew"
-    assert not any(map(torch.equal, none, other_seed))
+    assert not any(map(torch.equal, none, other_seed, strict=True))
 
 
 @pytest.mark.parametrize("plain", [True, False])

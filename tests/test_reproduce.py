@@ -212,22 +212,29 @@ def test_a_signal_to_the_grid_stops_its_runs(stop, capfd):
     assert capfd.readouterr().err == ""
 
 
-def test_a_venv_whose_python_is_gone_is_made_again():
+@pytest.mark.parametrize("python", ["gone", "too-old"])
+def test_a_venv_whose_python_is_of_no_use_is_made_again(python):
     for name in "reproduce.sh", "pyproject.toml":
         shutil.copy(ROOT / name, name)
     Path(".venv/bin").mkdir(parents=True)
-    Path(".venv/bin/python").symlink_to("/gone/python3")
+    Path("too-old").write_text('#!/bin/sh\n[ "$1" = -c ] && [ -z "$2" ]')  # it only starts
+    Path(".venv/bin/python").symlink_to(Path(python).absolute())
     shutil.copy("pyproject.toml", ".venv/installed.toml")
     # A stand-in for Python, whose venv holds a Python that prints its arguments.
     Path("python3").write_text('#!/bin/sh\n[ "$2" = venv ] || exit 0\nmkdir "$3" && cp -R bin "$3"')
     Path("bin").mkdir()
     Path("bin/python").write_text('#!/bin/sh\n[ "$1" = -c ] || echo "$@"\n')
-    for program in "python3", "bin/python":
+    for program in "python3", "bin/python", "too-old":
         Path(program).chmod(0o755)
     environment = os.environ | {"PYTHON": "", "PATH": f"{Path.cwd()}:{os.environ['PATH']}"}
     for installs in True, False:
         done = subprocess.run(["bash", "reproduce.sh"], env=environment, capture_output=True)
         assert done.stdout == b"-P -m study\n" and (b"pip install" in done.stderr) == installs
+
+
+def test_a_named_python_that_is_of_no_use_is_refused():
+    done = subprocess.run(SCRIPT, env=os.environ | {"PYTHON": "false"}, capture_output=True)
+    assert done.returncode == 1 and b"Python 3.15 or later" in done.stderr
 
 
 def test_a_slurm_task_runs_its_line_and_fails_beyond_the_list():
